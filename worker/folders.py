@@ -1,0 +1,102 @@
+"""Where sparkconsole keeps things on a node. Standard library only: `bootstrap` runs it on bare nodes."""
+
+import hashlib
+import os
+import socket
+import stat
+import tempfile
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from worker.errors import SparkError
+
+
+def _xdg(variable: str, default: str) -> Path:
+    value = os.environ.get(variable, "")
+    return (Path(value) if value.startswith("/") else Path.home() / default) / "sparkconsole"
+
+
+def cache_folder() -> Path:
+    return _xdg("XDG_CACHE_HOME", ".cache")
+
+
+def _first_line(*paths: str) -> str | None:
+    for path in paths:
+        with suppress(OSError):
+            if text := Path(path).read_text().strip():
+                return text
+    return None
+
+
+def machine_id() -> str:
+    return _first_line("/etc/machine-id", "/var/lib/dbus/machine-id") or "unnamed"
+
+
+def machine_key() -> str:
+    """Equal for processes that share sensors and cores. Cloned boxes share a machine id, but not a boot."""
+    boot = _first_line("/proc/sys/kernel/random/boot_id") or socket.gethostname()
+    return _digest(machine_id(), boot)
+
+
+def _digest(*parts: str) -> str:
+    return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:12]
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """Replaces `path` with a file that only its owner can read."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile(dir=path.parent, prefix=f".{path.name}.", delete=False) as draft:
+        try:
+            draft.write(content)
+            draft.flush()
+            os.fsync(draft.fileno())
+            Path(draft.name).replace(path)
+        finally:
+            Path(draft.name).unlink(missing_ok=True)
+
+
+@dataclass(frozen=True)
+class AgentFiles:
+    """The files of one agent. A host that a layout names twice has a second agent, in slot 1."""
+
+    slot: int
+
+    @property
+    def state(self) -> Path:
+        # Keyed by machine, since nodes may share a home.
+        return _xdg("XDG_STATE_HOME", ".local/state") / "nodes" / f"{machine_id()}-{self.slot}"
+
+    @property
+    def log(self) -> Path:
+        return self.state / "node.log"
+
+    @property
+    def launch(self) -> Path:
+        return self.state / "launch.json"
+
+    @property
+    def last_status(self) -> Path:
+        return self.state / "status.json"
+
+    @property
+    def api_key(self) -> Path:
+        return self.state / "api-key.json"
+
+    @property
+    def socket(self) -> Path:
+        return _runtime_folder() / f"{_digest(str(self.state))}.sock"
+
+    @property
+    def lock(self) -> Path:
+        return self.socket.with_suffix(".lock")
+
+
+def _runtime_folder() -> Path:
+    """Short enough for a socket, never on NFS, and unlike XDG_RUNTIME_DIR it outlasts a logout."""
+    folder = Path(f"/tmp/sparkconsole-{os.getuid()}")
+    folder.mkdir(mode=0o700, exist_ok=True)
+    found = folder.lstat()
+    if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid() or found.st_mode & 0o077:
+        raise SparkError(f"{folder} is not a private folder of this user; remove it and try again")
+    return folder

@@ -1,0 +1,38 @@
+"""Listening ports, with a clear word for one that is taken."""
+
+import errno
+import os
+import socket
+from contextlib import suppress
+
+import psutil
+
+from worker.errors import InputError, SparkError
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise SparkError(
+                f"port {port} is in use{_by_whom(port)}; free it, or choose another with --set serve.port=N"
+            ) from error
+        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else "no such address"
+        raise InputError(
+            f"cannot listen on {host}:{port} ({cause}); check serve.host and serve.port"
+        ) from error
+
+
+def free_port(host: str) -> int:
+    with listen(host, 0) as listener:
+        return int(listener.getsockname()[1])
+
+
+def _by_whom(port: int) -> str:
+    with suppress(psutil.Error):
+        for connection in psutil.net_connections("tcp"):
+            local = connection.laddr
+            if connection.status == psutil.CONN_LISTEN and local and local.port == port and connection.pid:
+                return f" by {psutil.Process(connection.pid).name()} (pid {connection.pid})"
+    return ""

@@ -1,0 +1,63 @@
+"""ZeroMQ sockets that only the holders of one launch's secret can talk through."""
+
+from typing import Any, TypeVar
+
+import zmq
+from zmq.auth.thread import ThreadAuthenticator
+
+S = TypeVar("S", bound="zmq.Socket[Any]")
+
+
+def new_secret() -> str:
+    return zmq.curve_keypair()[1].decode()
+
+
+def tcp(address: str, port: int | str = "*") -> str:
+    return f"tcp://{address}:{port}"
+
+
+def bind_any_port(socket: "zmq.Socket[Any]", address: str) -> int:
+    socket.bind(tcp(address))
+    return int(socket.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
+
+
+class LaunchSockets:
+    """A ZeroMQ context in which both ends of every connection prove that they hold `secret`."""
+
+    def __init__(self, secret: str) -> None:
+        self._secret = secret.encode()
+        self._public = zmq.curve_public(self._secret)
+        self._context = zmq.Context()
+        self._sockets: list[zmq.Socket[Any]] = []
+        # CURVE alone only encrypts: without an authenticator, any client key is let in.
+        self._authenticator = ThreadAuthenticator(self._context)
+        self._authenticator.start()
+        self._authenticator.configure_curve_callback(credentials_provider=self)
+
+    def callback(self, domain: str, key: bytes) -> bool:
+        """The allow-list, under the name that pyzmq calls."""
+        return key == self._public
+
+    def server(self, flavour: type[S], kind: int) -> S:
+        socket = self._open(flavour, kind)
+        socket.curve_server = True
+        return socket
+
+    def client(self, flavour: type[S], kind: int) -> S:
+        socket = self._open(flavour, kind)
+        socket.curve_serverkey = self._public
+        return socket
+
+    def close(self) -> None:
+        for socket in self._sockets:
+            socket.close()
+        self._authenticator.stop()
+        self._context.destroy(linger=0)
+
+    def _open(self, flavour: type[S], kind: int) -> S:
+        socket = flavour(self._context, kind)
+        socket.linger = 0
+        socket.curve_secretkey = self._secret
+        socket.curve_publickey = self._public
+        self._sockets = [*(other for other in self._sockets if not other.closed), socket]
+        return socket

@@ -1,0 +1,1 @@
+"""What the console and the nodes must agree on, without torch."""

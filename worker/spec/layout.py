@@ -1,0 +1,107 @@
+"""A layout: which model runs on which hosts, and how it is split."""
+
+import hashlib
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints
+
+
+def _keyword(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _not_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    return value
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+Keyword = BeforeValidator(_keyword)
+Number = BeforeValidator(_not_boolean)
+Count = Annotated[int, Number, Field(ge=1, le=2**31)]
+Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, pattern=r"^[^\x00-\x1f]*$")]
+HeaderText = Annotated[str, StringConstraints(strip_whitespace=True, pattern=r"^[!-~]+$")]
+
+MAX_RANKS = 1024
+RankCount = Annotated[int, Number, Field(ge=1, le=MAX_RANKS)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True, defer_build=True)
+
+
+class ClusterSection(Section):
+    hosts: Annotated[list[Text], BeforeValidator(_listed)] = []
+    nodes: Count | None = None
+    hardware: Text | None = None
+    ssh_config: Text | None = None
+    python: Text | None = None
+
+
+class Parallel(Section):
+    tp: RankCount = 1
+    pp: RankCount = 1
+    ep: bool = False
+    dcp: RankCount = 1
+
+    @property
+    def ranks(self) -> int:
+        return self.tp * self.pp
+
+
+class Speculation(Section):
+    method: Annotated[Text, Keyword]
+    draft: Text | None = None
+    tokens: Count | None = None
+
+
+class Serve(Section):
+    port: Annotated[int, Number, Field(ge=1, le=65535)] = 8000
+    host: Text | None = None
+    name: Text | None = None
+    api_key: HeaderText | None = None
+    max_requests: Count = 16
+    restart: bool | Annotated[Literal["boot"], Keyword] = False
+
+
+class Runtime(Section):
+    image: Text | None = None
+    executable: Text | None = None
+    args: list[str] = []
+    env: dict[Annotated[str, StringConstraints(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")], str] = {}
+    mounts: list[Text] = []
+    ray: bool = False
+    device: Annotated[Literal["auto", "cpu", "cuda"], Keyword] = "auto"
+    threads: Count | None = None
+    experts: Annotated[Literal["cpu"], Keyword] | None = None
+
+
+class Layout(Section):
+    model: Text
+    description: str = ""
+    engine: Annotated[Literal["builtin", "vllm", "sglang", "llama.cpp", "ktransformers"], Keyword] = "builtin"
+    context: Count | None = None
+    dtype: Annotated[Literal["auto", "bfloat16", "float32"], Keyword] = "auto"
+    quantization: Annotated[Text, Keyword] = "auto"
+    kv_dtype: Annotated[Text, Keyword] = "auto"
+    memory_fraction: Annotated[float, Number, Field(gt=0, le=1)] = 0.8
+    trust_remote_code: bool = False
+    cluster: ClusterSection = ClusterSection()
+    parallel: Parallel = Parallel()
+    speculation: Speculation | None = None
+    serve: Serve = Serve()
+    runtime: Runtime = Runtime()
+
+    @property
+    def served_name(self) -> str:
+        return self.serve.name or self.model
+
+    @property
+    def digest(self) -> str:
+        """Equal for layouts that run the same way, also across versions that add keys."""
+        settings = self.model_dump_json(exclude_defaults=True, exclude={"description"})
+        return hashlib.sha256(settings.encode()).hexdigest()[:16]
