@@ -1,0 +1,1 @@
+"""The built-in engine: one HTTP front that schedules, and tp x pp ranks that compute."""

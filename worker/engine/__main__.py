@@ -1,0 +1,59 @@
+"""One node's part of the engine: starts its ranks, ends if one does, and on node 0 serves the API."""
+
+import asyncio
+import os
+import signal
+import sys
+from asyncio.subprocess import Process
+from contextlib import suppress
+
+from worker.engine import report
+from worker.engine.config import SECRET_VARIABLE, EngineConfig
+from worker.errors import SparkError
+from worker.processes import describe_exit
+from worker.sockets import new_secret
+
+# Threads spin through the gaps between a step's kernels, and sleep once the step has left for another stage.
+RANK_DEFAULTS = {"GOMP_SPINCOUNT": "5000", "KMP_BLOCKTIME": "1"}
+
+
+async def run_node(config: EngineConfig) -> None:
+    os.environ.setdefault(SECRET_VARIABLE, new_secret())
+    ranks = {rank: await _start_rank(config, rank) for rank in config.local_ranks}
+    stop = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    tasks: list[asyncio.Task[object]] = [asyncio.create_task(stop.wait())]
+    tasks += [asyncio.create_task(_watch(rank, process)) for rank, process in ranks.items()]
+    if config.node == 0:
+        from worker.engine.api.server import serve  # Slow to import, and the other nodes do without.
+
+        tasks.append(asyncio.create_task(serve(config)))
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        if not stop.is_set():
+            done.pop().result()
+    finally:
+        for task in tasks:
+            task.cancel()
+        for process in ranks.values():
+            with suppress(ProcessLookupError):
+                process.kill()
+        await asyncio.gather(*tasks, *(process.wait() for process in ranks.values()), return_exceptions=True)
+
+
+async def _start_rank(config: EngineConfig, rank: int) -> Process:
+    command = [sys.executable, "-m", "worker.engine.rank", str(rank), *config.to_arguments()]
+    return await asyncio.create_subprocess_exec(*command, env=RANK_DEFAULTS | dict(os.environ))
+
+
+async def _watch(rank: int, process: Process) -> None:
+    raise SparkError(f"rank {rank} {describe_exit(await process.wait())}")
+
+
+if __name__ == "__main__":
+    # transformers would otherwise spend seconds importing torch, which a tokenizer has no use for.
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    os.environ["TRANSFORMERS_VERBOSITY"] = "error"
+    with report.reporting_failure("the engine"):
+        asyncio.run(run_node(EngineConfig.from_arguments(sys.argv[1:])))

@@ -1,0 +1,63 @@
+"""How the engine is told what to run. Every node gets the same settings but `node` and `address`."""
+
+import argparse
+import os
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, Field
+
+from worker.spec.sharding import share
+
+# Secrets travel in the environment, because any user can read a command line.
+SECRET_VARIABLE = "SPARKCONSOLE_LAUNCH_SECRET"
+API_KEY_VARIABLE = "SPARKCONSOLE_API_KEY"
+
+
+class EngineConfig(BaseModel):
+    model: Path = Field(description="folder of the checkpoint")
+    name: str = Field("model", description="the model's name in the API")
+    root: str | None = Field(None, description="the model's hub id")
+    tp: int = Field(1, description="tensor-parallel ranks in each stage")
+    pp: int = Field(1, description="pipeline stages")
+    nodes: int = Field(1, description="nodes that the ranks are spread over")
+    node: int = Field(0, description="this node's index; node 0 serves the API")
+    address: str = Field("127.0.0.1", description="this node's address on the fabric")
+    head_address: str = Field("127.0.0.1", description="node 0's address on the fabric")
+    head_port: int = Field(29500, description="where node 0 waits for the ranks")
+    host: str = Field("127.0.0.1", description="address of the API")
+    port: int = Field(8000, description="port of the API")
+    context: int | None = Field(None, description="most tokens in a prompt and its answer")
+    max_requests: int = Field(16, description="requests that run at once")
+    step_tokens: int = Field(512, description="most tokens in one step")
+    dtype: Literal["auto", "bfloat16", "float32"] = Field("auto", description="auto, bfloat16 or float32")
+    device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto, cpu or cuda")
+    kernels: Literal["auto", "reference"] = Field("auto", description="auto, or reference for plain torch")
+    threads: int | None = Field(None, description="threads of each rank")
+    memory_fraction: float = Field(0.8, description="of a device, shared by its ranks")
+
+    @property
+    def num_ranks(self) -> int:
+        return self.tp * self.pp
+
+    @property
+    def local_ranks(self) -> range:
+        return share(self.num_ranks, self.nodes, self.node)
+
+    def to_arguments(self) -> list[str]:
+        return [f"{_flag(name)}={value}" for name, value in self.model_dump(exclude_none=True).items()]
+
+    @classmethod
+    def from_arguments(cls, arguments: list[str]) -> "EngineConfig":
+        parser = argparse.ArgumentParser("python -m worker.engine", argument_default=argparse.SUPPRESS)
+        for name, field in cls.model_fields.items():
+            parser.add_argument(_flag(name), required=field.is_required(), help=field.description)
+        return cls.model_validate(vars(parser.parse_args(arguments)))
+
+
+def _flag(field: str) -> str:
+    return "--" + field.replace("_", "-")
+
+
+def launch_secret() -> str:
+    return os.environ[SECRET_VARIABLE]

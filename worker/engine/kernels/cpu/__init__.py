@@ -1,0 +1,1 @@
+"""Native bfloat16 kernels, compiled on the node."""

@@ -1,0 +1,53 @@
+// bfloat16 kernels that sum in float32. reference.py says what each computes; native.py calls them.
+// Threads are OpenMP's, so the library shares one pool with torch and the two never fight over cores.
+#include <float.h>
+#include <math.h>
+#include <stdlib.h>
+
+#ifdef _OPENMP
+#include <omp.h>
+enum { THREADED = 1 };
+#else
+enum { THREADED = 0 };
+static int omp_get_max_threads(void) { return 1; }
+#endif
+
+enum { MANY_ROWS = 16 };  // Below this, waking the threads costs more than a pass over the rows.
+
+#include "vector.h"
+
+#include "attention.h"
+#include "linear.h"
+
+const char *instructions(void) { return INSTRUCTIONS; }
+
+int is_threaded(void) { return THREADED; }
+
+void swiglu(bf16 *out, const bf16 *gate_and_up, int64_t rows, int64_t width) {
+#pragma omp parallel for if (rows >= MANY_ROWS)
+    for (int64_t r = 0; r < rows; r++) {
+        const bf16 *gates = gate_and_up + 2 * r * width, *ups = gates + width;
+#pragma omp simd
+        for (int64_t i = 0; i < width; i++) {
+            float gate = widen(gates[i]);
+            out[r * width + i] = narrow(gate / (1 + exponential(-gate)) * widen(ups[i]));
+        }
+    }
+}
+
+void add_norm(bf16 *out, const bf16 *x, bf16 *residual, const bf16 *weight, int64_t rows, int64_t width,
+              float eps) {
+#pragma omp parallel for if (rows >= MANY_ROWS)
+    for (int64_t r = 0; r < rows; r++) {
+        bf16 *sums = residual + r * width;
+        float squares = 0;
+#pragma omp simd reduction(+ : squares)
+        for (int64_t i = 0; i < width; i++) {
+            sums[i] = narrow(widen(sums[i]) + widen(x[r * width + i]));
+            squares += widen(sums[i]) * widen(sums[i]);
+        }
+        float scale = 1 / sqrtf(squares / (float)width + eps);
+#pragma omp simd
+        for (int64_t i = 0; i < width; i++) out[r * width + i] = narrow(widen(sums[i]) * scale * widen(weight[i]));
+    }
+}

@@ -1,0 +1,1 @@
+"""The rank mesh and its collectives."""

@@ -1,0 +1,14 @@
+"""Tensors as ZeroMQ frames."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+
+def to_frame(tensor: Tensor) -> memoryview:
+    return tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data
+
+
+def from_frame(frame: bytes, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
+    return torch.frombuffer(bytearray(frame), dtype=dtype).view(*shape)

@@ -1,0 +1,103 @@
+"""One rank's connections: to the front, to the next stage, and to the other ranks of its stage."""
+
+import socket
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+import zmq
+
+from worker.engine.batch import NamedTensors
+from worker.engine.config import EngineConfig, launch_secret
+from worker.engine.messages import Joined, Roster, Step, TensorHeader, codec
+from worker.engine.parallel.frames import from_frame, to_frame
+from worker.engine.parallel.group import HostGroup, NcclGroup, TensorGroup
+from worker.folders import machine_key
+from worker.sockets import LaunchSockets, bind_any_port, tcp
+from worker.wire import Message
+
+M = TypeVar("M", bound=Message)
+
+
+class Mesh:
+    def __init__(self, config: EngineConfig, rank: int) -> None:
+        """Returns once every rank has joined."""
+        self.rank = rank
+        stage, self.tp_rank = divmod(rank, config.tp)
+        self._sockets = LaunchSockets(launch_secret())
+        self._inbox = self._sockets.server(zmq.Socket[bytes], zmq.PULL)
+        self._exchange = self._sockets.server(zmq.Socket[bytes], zmq.ROUTER)
+        # Bound here because torch's store, left to itself, listens on every interface.
+        self._store_listener = socket.create_server((config.address, 0))
+        self._front = self._push_to(config.head_address, config.head_port)
+        self.me = Joined(
+            rank=rank,
+            machine=machine_key(),
+            address=config.address,
+            inbox_port=bind_any_port(self._inbox, config.address),
+            exchange_port=bind_any_port(self._exchange, config.address),
+            store_port=self._store_listener.getsockname()[1],
+        )
+        self.tell_front(self.me)
+        self.everyone = self.receive(Roster).ranks
+        self.stage_ranks = self.everyone[stage * config.tp : (stage + 1) * config.tp]
+        self._next_stage = None
+        if stage + 1 < config.pp:
+            successor = self.everyone[rank + config.tp]
+            self._next_stage = self._push_to(successor.address, successor.inbox_port)
+
+    def tell_front(self, message: Message) -> None:
+        self._front.send(codec.encode(message))
+
+    def receive(self, kind: type[M]) -> M:
+        message = codec.decode(self._inbox.recv())
+        assert isinstance(message, kind), f"expected {kind.__name__}, got {message!r}"
+        return message
+
+    def receive_step(self, device: torch.device) -> tuple[Step, NamedTensors]:
+        """Sleeps until there is one."""
+        step = self.receive(Step)
+        return step, {
+            header.name: from_frame(self._inbox.recv(), getattr(torch, header.dtype), header.shape).to(device)
+            for header in step.tensors
+        }
+
+    def pass_on(self, step: Step, tensors: NamedTensors) -> None:
+        assert self._next_stage, "the last stage has no successor"
+        headers = [
+            TensorHeader(name=name, dtype=str(tensor.dtype).removeprefix("torch."), shape=list(tensor.shape))
+            for name, tensor in tensors.items()
+        ]
+        header = codec.encode(step.model_copy(update={"tensors": headers}))
+        self._next_stage.send_multipart([header, *map(to_frame, tensors.values())])
+
+    def form_group(self, device: torch.device) -> TensorGroup:
+        size, leader = len(self.stage_ranks), self.stage_ranks[0]
+        if size == 1:
+            self._store_listener.close()
+            return TensorGroup()
+        listener = self._store_listener.detach() if self.tp_rank == 0 else None
+        self._store_listener.close()
+        store = dist.TCPStore(
+            leader.address, leader.store_port, size, self.tp_rank == 0, master_listen_fd=listener
+        )
+        if self._has_a_gpu_each(store, device):
+            dist.init_process_group("nccl", store=store, rank=self.tp_rank, world_size=size, device_id=device)
+            return NcclGroup()
+        dist.init_process_group("gloo", store=store, rank=self.tp_rank, world_size=size)
+        if self.tp_rank == 0:
+            return HostGroup(0, size, self._exchange)
+        dealer = self._sockets.client(zmq.Socket[bytes], zmq.DEALER)
+        dealer.identity = HostGroup.identity(self.tp_rank)
+        dealer.connect(tcp(leader.address, leader.exchange_port))
+        return HostGroup(self.tp_rank, size, dealer)
+
+    def _has_a_gpu_each(self, store: dist.Store, device: torch.device) -> bool:
+        store.set(f"device of {self.rank}", f"{self.me.machine} {device}")
+        devices = [store.get(f"device of {peer.rank}") for peer in self.stage_ranks]
+        return len(set(devices)) == len(devices) and all(b"cuda" in name for name in devices)
+
+    def _push_to(self, address: str, port: int) -> zmq.Socket[bytes]:
+        push = self._sockets.client(zmq.Socket[bytes], zmq.PUSH)
+        push.connect(tcp(address, port))
+        return push

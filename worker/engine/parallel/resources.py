@@ -1,0 +1,44 @@
+"""A rank's share of its machine: a device, threads and memory."""
+
+import os
+from dataclasses import dataclass
+
+import psutil
+import torch
+
+from worker.engine.config import EngineConfig
+from worker.engine.parallel.mesh import Mesh
+from worker.errors import SparkError
+
+
+@dataclass(frozen=True)
+class Resources:
+    device: torch.device
+    threads: int
+    memory_bytes: int
+
+
+def claim_resources(config: EngineConfig, mesh: Mesh) -> Resources:
+    neighbours = [peer.rank for peer in mesh.everyone if peer.machine == mesh.me.machine]
+    # Stages take turns, so each may use every core. A stage's ranks run at once, so they divide them.
+    rivals = sum(peer.machine == mesh.me.machine for peer in mesh.stage_ranks)
+    threads = config.threads or max(1, _usable_cores() // rivals)
+    torch.set_num_threads(threads)
+
+    if config.device == "cpu" or (config.device == "auto" and not torch.cuda.is_available()):
+        device, total, sharers = torch.device("cpu"), psutil.virtual_memory().total, len(neighbours)
+    elif not torch.cuda.is_available():
+        raise SparkError(f"runtime.device is cuda, but torch {torch.__version__} sees no GPU")
+    else:
+        num_gpus = torch.cuda.device_count()
+        device = torch.device("cuda", neighbours.index(mesh.rank) % num_gpus)
+        torch.cuda.set_device(device)
+        total = torch.cuda.get_device_properties(device).total_memory
+        sharers = len(neighbours[device.index :: num_gpus])
+    return Resources(device, threads, int(total * config.memory_fraction / sharers))
+
+
+def _usable_cores() -> int:
+    """Physical cores: a second thread on a core adds no memory bandwidth."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(allowed, psutil.cpu_count(logical=False) or allowed)

@@ -1,0 +1,111 @@
+"""The front's end of the ranks: gathers them, sizes the cache, and feeds them the scheduler's steps."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from typing import TypeVar
+
+import zmq
+import zmq.asyncio
+
+from worker.engine.config import EngineConfig, launch_secret
+from worker.engine.messages import PAGE_TOKENS, Allocate, Allocated, Joined, Loaded, Roster, Sampled, codec
+from worker.engine.scheduler.pages import pages_for
+from worker.engine.scheduler.request import Request
+from worker.engine.scheduler.scheduler import Scheduler
+from worker.errors import SparkError
+from worker.sockets import LaunchSockets, tcp
+from worker.wire import Message
+
+M = TypeVar("M", bound=Message)
+
+
+class Ranks:
+    def __init__(self, config: EngineConfig) -> None:
+        self._config = config
+        self._sockets = LaunchSockets(launch_secret())
+        self._inbox = self._sockets.server(zmq.asyncio.Socket, zmq.PULL)
+        self._inbox.bind(tcp(config.address, config.head_port))
+        self._outboxes: list[zmq.Socket[bytes]] = []
+
+    async def gather(self, context: int) -> int:
+        """Returns the number of pages in the cache, once every rank has loaded."""
+        joined = sorted(await self._from_each(Joined), key=lambda peer: peer.rank)
+        for peer in joined:
+            self._outboxes.append(self._sockets.client(zmq.Socket[bytes], zmq.PUSH))
+            self._outboxes[-1].connect(tcp(peer.address, peer.inbox_port))
+        self._send(Roster(ranks=joined), self._outboxes)
+        poorest = min(await self._from_each(Loaded), key=lambda peer: peer.affordable_pages)
+        if poorest.affordable_pages < pages_for(context):
+            raise SparkError(
+                f"beside its weights, rank {poorest.rank} has memory for "
+                f"{poorest.affordable_pages * PAGE_TOKENS} tokens of cache, but context is {context}; "
+                "lower context, raise memory_fraction or add nodes"
+            )
+        num_pages = min(poorest.affordable_pages, pages_for(context) * self._config.max_requests)
+        self._send(Allocate(num_pages=num_pages), self._outboxes)
+        await self._from_each(Allocated)
+        return num_pages
+
+    def send_to_first_stage(self, message: Message) -> None:
+        self._send(message, self._outboxes[: self._config.tp])
+
+    async def receive(self, kind: type[M]) -> M:
+        message = codec.decode(await self._inbox.recv())
+        assert isinstance(message, kind), f"expected {kind.__name__}, got {message!r}"
+        return message
+
+    async def _from_each(self, kind: type[M]) -> list[M]:
+        return [await self.receive(kind) for _ in range(self._config.num_ranks)]
+
+    @staticmethod
+    def _send(message: Message, outboxes: list[zmq.Socket[bytes]]) -> None:
+        data = codec.encode(message)
+        for outbox in outboxes:
+            outbox.send(data)
+
+
+class StoppedError(SparkError):
+    def __init__(self) -> None:
+        super().__init__("the engine stopped before the answer was complete")
+
+
+class Pipeline:
+    def __init__(self, ranks: Ranks, scheduler: Scheduler) -> None:
+        self.scheduler = scheduler
+        self._ranks = ranks
+        self._streams: dict[Request, asyncio.Queue[list[int] | None]] = {}
+        self._stopped = False
+
+    async def run(self) -> None:
+        """Once this ends, every open and later request fails."""
+        try:
+            while True:
+                progress = self.scheduler.complete(await self._ranks.receive(Sampled))
+                self._dispatch()
+                for request, tokens in progress:
+                    self._streams[request].put_nowait(tokens)
+        finally:
+            self._stopped = True
+            for stream in self._streams.values():
+                stream.put_nowait(None)
+
+    async def generate(self, request: Request) -> AsyncGenerator[list[int]]:
+        """Yields tokens as they are sampled. Closing the generator cancels the request."""
+        if self._stopped:
+            raise StoppedError
+        stream = self._streams[request] = asyncio.Queue()
+        self.scheduler.add(request)
+        try:
+            self._dispatch()
+            while not (request.finish_reason and stream.empty()):
+                if (tokens := await stream.get()) is None:
+                    raise StoppedError
+                yield tokens
+        finally:
+            del self._streams[request]
+            self.scheduler.cancel(request)
+            self._dispatch()
+
+    def _dispatch(self) -> None:
+        while not self._stopped and (step := self.scheduler.next_step()):
+            self._ranks.send_to_first_stage(step)

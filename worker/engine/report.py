@@ -1,0 +1,44 @@
+"""The engine's log lines. The built-in driver reads progress, notices and causes from their prefixes."""
+
+import os
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from worker.errors import InputError, SparkError
+
+LOADING = "loading"
+NOTICE = "notice"
+ERROR = "error"
+INPUT_ERROR = "input error"
+PEER_ERROR = "peer error"
+
+
+class PeerLostError(SparkError):
+    """Another rank went away. That is a symptom; the cause is on the other rank."""
+
+
+def say(prefix: str, text: str) -> None:
+    # One write, so that lines of several ranks do not interleave.
+    sys.stdout.write(f"{prefix}: {' '.join(text.split())}\n")
+    sys.stdout.flush()
+
+
+@contextmanager
+def reporting_failure(who: str) -> Iterator[None]:
+    """Ends the process with one line that names the cause."""
+    try:
+        yield
+        return
+    except InputError as error:
+        say(INPUT_ERROR, str(error))
+    except PeerLostError as error:
+        say(PEER_ERROR, f"{who} {error}")
+    except SparkError as error:
+        say(ERROR, str(error))
+    except Exception as error:
+        traceback.print_exc()
+        say(ERROR, f"{who} failed with {type(error).__name__}: {error}")
+    # Not sys.exit: tearing down sockets and process groups waits for peers that may be gone.
+    os._exit(1)

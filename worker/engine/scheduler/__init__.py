@@ -1,0 +1,1 @@
+"""Admission, batching and pages: integers, no tensors."""
