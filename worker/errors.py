@@ -4,6 +4,9 @@
 class SparkError(Exception):
     """A node, the cluster or a check failed."""
 
+    def within(self, where: str) -> "SparkError":
+        return (InputError if isinstance(self, InputError) else SparkError)(f"{where}: {self}")
+
 
 class InputError(SparkError):
     """What the user asked for is wrong."""

@@ -36,3 +36,8 @@ def _by_whom(port: int) -> str:
             if connection.status == psutil.CONN_LISTEN and local and local.port == port and connection.pid:
                 return f" by {psutil.Process(connection.pid).name()} (pid {connection.pid})"
     return ""
+
+
+def reachable_at(host: str) -> str:
+    """Where a process on the same node finds a server that listens on `host`."""
+    return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)

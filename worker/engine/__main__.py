@@ -9,7 +9,6 @@ from contextlib import suppress
 
 from worker.engine import report
 from worker.engine.config import SECRET_VARIABLE, EngineConfig
-from worker.errors import SparkError
 from worker.processes import describe_exit
 from worker.sockets import new_secret
 
@@ -17,7 +16,7 @@ from worker.sockets import new_secret
 RANK_DEFAULTS = {"GOMP_SPINCOUNT": "5000", "KMP_BLOCKTIME": "1"}
 
 
-async def run_node(config: EngineConfig) -> None:
+async def run_node(config: EngineConfig) -> int:
     os.environ.setdefault(SECRET_VARIABLE, new_secret())
     ranks = {rank: await _start_rank(config, rank) for rank in config.local_ranks}
     stop = asyncio.Event()
@@ -31,8 +30,9 @@ async def run_node(config: EngineConfig) -> None:
         tasks.append(asyncio.create_task(serve(config)))
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        if not stop.is_set():
-            done.pop().result()
+        for task in done:
+            task.result()
+        return 0 if stop.is_set() else 1
     finally:
         for task in tasks:
             task.cancel()
@@ -48,7 +48,9 @@ async def _start_rank(config: EngineConfig, rank: int) -> Process:
 
 
 async def _watch(rank: int, process: Process) -> None:
-    raise SparkError(f"rank {rank} {describe_exit(await process.wait())}")
+    status = await process.wait()
+    # A rank that exits by itself has already said why.
+    report.say(report.SYMPTOM if status > 0 else report.ERROR, f"rank {rank} {describe_exit(status)}")
 
 
 if __name__ == "__main__":
@@ -56,4 +58,4 @@ if __name__ == "__main__":
     sys.modules["torch"] = None  # type: ignore[assignment]
     os.environ["TRANSFORMERS_VERBOSITY"] = "error"
     with report.reporting_failure("the engine"):
-        asyncio.run(run_node(EngineConfig.from_arguments(sys.argv[1:])))
+        sys.exit(asyncio.run(run_node(EngineConfig.from_arguments(sys.argv[1:]))))

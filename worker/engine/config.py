@@ -3,10 +3,11 @@
 import argparse
 import os
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NoReturn
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, ValidationError
 
+from worker.errors import InputError
 from worker.spec.sharding import share
 
 # Secrets travel in the environment, because any user can read a command line.
@@ -29,7 +30,7 @@ class EngineConfig(BaseModel):
     port: int = Field(8000, description="port of the API")
     context: int | None = Field(None, description="most tokens in a prompt and its answer")
     max_requests: int = Field(16, description="requests that run at once")
-    step_tokens: int = Field(512, description="most tokens in one step")
+    step_tokens: int = Field(512, ge=1, description="most tokens in one step")
     dtype: Literal["auto", "bfloat16", "float32"] = Field("auto", description="auto, bfloat16 or float32")
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto, cpu or cuda")
     kernels: Literal["auto", "reference"] = Field("auto", description="auto, or reference for plain torch")
@@ -49,10 +50,19 @@ class EngineConfig(BaseModel):
 
     @classmethod
     def from_arguments(cls, arguments: list[str]) -> "EngineConfig":
-        parser = argparse.ArgumentParser("python -m worker.engine", argument_default=argparse.SUPPRESS)
+        parser = _Parser("python -m worker.engine", argument_default=argparse.SUPPRESS)
         for name, field in cls.model_fields.items():
             parser.add_argument(_flag(name), required=field.is_required(), help=field.description)
-        return cls.model_validate(vars(parser.parse_args(arguments)))
+        try:
+            return cls.model_validate(vars(parser.parse_args(arguments)))
+        except ValidationError as error:
+            fault = error.errors()[0]
+            parser.error(f"{_flag(str(fault['loc'][0]))}: {fault['msg']}")
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"the built-in engine's arguments are wrong: {message}")
 
 
 def _flag(field: str) -> str:

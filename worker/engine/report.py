@@ -12,7 +12,7 @@ LOADING = "loading"
 NOTICE = "notice"
 ERROR = "error"
 INPUT_ERROR = "input error"
-PEER_ERROR = "peer error"
+SYMPTOM = "as a result"
 
 
 class PeerLostError(SparkError):
@@ -34,7 +34,7 @@ def reporting_failure(who: str) -> Iterator[None]:
     except InputError as error:
         say(INPUT_ERROR, str(error))
     except PeerLostError as error:
-        say(PEER_ERROR, f"{who} {error}")
+        say(SYMPTOM, f"{who} {error}")
     except SparkError as error:
         say(ERROR, str(error))
     except Exception as error:

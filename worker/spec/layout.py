@@ -101,6 +101,13 @@ class Layout(Section):
         return self.serve.name or self.model
 
     @property
+    def summary(self) -> str:
+        splits = [
+            f"{kind}{size}" for kind, size in (("tp", self.parallel.tp), ("pp", self.parallel.pp)) if size > 1
+        ]
+        return f"{self.engine} · {' '.join(splits) or 'one rank'}"
+
+    @property
     def digest(self) -> str:
         """Equal for layouts that run the same way, also across versions that add keys."""
         settings = self.model_dump_json(exclude_defaults=True, exclude={"description"})

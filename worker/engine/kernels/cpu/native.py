@@ -33,7 +33,7 @@ def _has_bfloat16_products() -> bool:
 
 class NativeKernels(Kernels):
     def __init__(self, library: Path, torch_multiplies_bfloat16: bool | None = None) -> None:
-        """Torch is the faster for long prompts only on a CPU with bfloat16 instructions; elsewhere it emulates."""
+        """Torch wins at long prompts only on a CPU with bfloat16 instructions; elsewhere it emulates them."""
         self._arena = HugePageArena()
         self._library = ctypes.CDLL(str(library))
         for function, parameters in _SIGNATURES.items():

@@ -1,0 +1,58 @@
+"""The agent's process: `python -m worker.agent SLOT`."""
+
+import asyncio
+import fcntl
+import os
+import signal
+import sys
+import time
+
+import zmq
+import zmq.asyncio
+
+from worker import rpc
+from worker.agent.agent import Agent
+from worker.agent.log import open_log
+from worker.folders import AgentFiles
+from worker.wire import MAX_MESSAGE_BYTES
+
+
+def take_lock(files: AgentFiles) -> bool:
+    """Held until the process ends. Tried for a moment, since a console's look at it also holds it briefly."""
+    lock = os.open(files.lock, os.O_RDWR | os.O_CREAT, 0o600)
+    for _ in range(50):
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            time.sleep(0.02)
+        else:
+            os.ftruncate(lock, 0)
+            os.write(lock, str(os.getpid()).encode())
+            return True
+    return False
+
+
+async def run(files: AgentFiles) -> None:
+    agent = Agent(files, start_new_log=open_log(files.log).doRollover)
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, agent.retired.set)
+    with zmq.asyncio.Context() as context, context.socket(zmq.ROUTER) as router:
+        router.linger = 200
+        router.maxmsgsize = MAX_MESSAGE_BYTES
+        router.bind(f"ipc://{files.socket}")
+        duties = (rpc.serve(router, agent.answer), agent.keep_sampling(), agent.retired.wait())
+        tasks = [asyncio.create_task(duty) for duty in duties]
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        agent.retired.set()
+        await agent.close()
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+        files.socket.unlink(missing_ok=True)
+        done.pop().result()
+
+
+if __name__ == "__main__":
+    own_files = AgentFiles(int(sys.argv[1]))
+    if take_lock(own_files):
+        asyncio.run(run(own_files))

@@ -1,0 +1,132 @@
+"""What an agent answers to a console."""
+
+import asyncio
+import os
+import time
+from collections import deque
+from collections.abc import Callable
+from pathlib import Path
+
+from worker import stored
+from worker.agent.follower import Follower
+from worker.agent.head import Head
+from worker.agent.probes.machine import Machine
+from worker.agent.run import Run
+from worker.errors import SparkError
+from worker.folders import AgentFiles
+from worker.logfile import read_log
+from worker.protocol import (
+    Claim,
+    Claimed,
+    Commit,
+    Done,
+    Greeting,
+    Hello,
+    LaunchStatus,
+    LogText,
+    Poll,
+    ReadLog,
+    Report,
+    Retire,
+    Sample,
+    Stop,
+    Timing,
+    after_its_agent,
+)
+from worker.wire import Message
+
+KEPT_SAMPLES = 900
+IDLE_EXIT_S = 60
+
+# The console installs the package in a folder that is named after its content.
+CODE = Path(__file__).parents[2].name
+
+
+class Agent:
+    def __init__(self, files: AgentFiles, start_new_log: Callable[[], None]) -> None:
+        self.retired = asyncio.Event()
+        self._files = files
+        self._start_new_log = start_new_log
+        self._machine = Machine()
+        self._run: Run | None = None
+        self._inherited = after_its_agent(stored.load(files.last_status))
+        self._samples: deque[Sample] = deque(maxlen=KEPT_SAMPLES)
+        self._changing = asyncio.Lock()
+        self._needed_at = time.monotonic()
+
+    async def answer(self, request: Message) -> Message:
+        self._needed_at = time.monotonic()
+        match request:
+            case Hello():
+                return Greeting(pid=os.getpid(), code=CODE, info=self._machine.describe())
+            case Poll(samples_after=after):
+                return self._report(after)
+            case Claim():
+                async with self._changing:
+                    return await self._claim(request)
+            case Commit(launch_id=launch_id, peer_ports=ports):
+                if not isinstance(head := self._named(launch_id), Head):
+                    raise SparkError("only the head's agent commits a launch")
+                head.commit(ports)
+                return Done()
+            case Stop(launch_id=launch_id, failure=failure):
+                return await self._named(launch_id).stop(failure)
+            case Retire():
+                if busy := self._busy_with():
+                    raise SparkError(f"it is running {busy.name}")
+                self.retired.set()
+                return Done()
+            case ReadLog(cursor=cursor):
+                text, cursor = read_log(self._files.log, cursor)
+                return LogText(text=text, cursor=cursor)
+        raise SparkError(f"an agent does not answer {type(request).__name__}")
+
+    async def keep_sampling(self) -> None:
+        """Returns once neither a launch nor a console has needed this agent for a while."""
+        while time.monotonic() - self._needed_at < IDLE_EXIT_S:
+            await self._sample()
+            await asyncio.sleep((self._run.timing if self._run else Timing()).sample_s)
+            if self._busy_with():
+                self._needed_at = time.monotonic()
+
+    async def close(self) -> None:
+        if self._run:
+            await self._run.close()
+
+    async def _sample(self) -> None:
+        sample = await asyncio.to_thread(self._machine.sample)
+        if (run := self._run) and not run.has_ended:
+            run.refresh_pids()
+            sample = sample.model_copy(update={"engine": await run.sample_engine()})
+        self._samples.append(sample)
+
+    def _report(self, after: float | None) -> Report:
+        samples = [sample for sample in self._samples if after is None or sample.at > after]
+        return Report(
+            now=time.monotonic(),
+            launch=self._run.status if self._run else self._inherited,
+            samples=samples[-1:] if after is None else samples,
+        )
+
+    async def _claim(self, claim: Claim) -> Claimed:
+        if busy := self._busy_with():
+            return Claimed(busy_with=busy)
+        if self.retired.is_set():
+            raise SparkError("its agent is just exiting; try again")
+        await self.close()
+        self._run = None
+        self._start_new_log()
+        if claim.index == 0:
+            self._run = Head(claim.launch, self._files, self._machine)
+            return Claimed()
+        self._run = Follower(claim.launch, claim.index, self._files, self._machine)
+        return Claimed(peer_port=self._run.peer_port)
+
+    def _busy_with(self) -> LaunchStatus | None:
+        return self._run.status if self._run and not self._run.has_ended else None
+
+    def _named(self, launch_id: str) -> Run:
+        """ZeroMQ delivers queued messages after a reconnect, so a command may be for a launch long gone."""
+        if not self._run or self._run.launch.id != launch_id:
+            raise SparkError("that launch is not this node's current one")
+        return self._run

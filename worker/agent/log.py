@@ -1,0 +1,17 @@
+"""The node's log: the agent's own lines and its engine's, in one bounded file."""
+
+import logging
+from logging.handlers import RotatingFileHandler
+from pathlib import Path
+
+MOST_BYTES = 4 * 2**20
+
+agent_log = logging.getLogger("agent")
+engine_log = logging.getLogger("engine")
+
+
+def open_log(path: Path) -> RotatingFileHandler:
+    handler = RotatingFileHandler(path, maxBytes=MOST_BYTES, backupCount=1, encoding="utf-8")
+    layout = "%(asctime)s.%(msecs)03d %(name)-6s %(message)s"
+    logging.basicConfig(level=logging.INFO, handlers=[handler], format=layout, datefmt="%Y-%m-%d %H:%M:%S")
+    return handler

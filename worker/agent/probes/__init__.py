@@ -1,0 +1,1 @@
+"""Readings of the machine. A sensor that is missing reads None."""

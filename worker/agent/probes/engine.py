@@ -1,0 +1,58 @@
+"""An engine's speed and cache, from its Prometheus page."""
+
+import http.client
+from collections import defaultdict
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from worker.agent.probes.rates import Rate
+from worker.drivers.base import Driver
+from worker.ports import reachable_at
+from worker.protocol import Endpoint, EngineSample
+
+TIMEOUT_S = 2
+
+
+class EngineMeter:
+    def __init__(self, driver: Driver, endpoint: Endpoint) -> None:
+        self._driver = driver
+        self._endpoint = endpoint
+        self._decode, self._prefill, self._steps = Rate(), Rate(), Rate()
+
+    def is_healthy(self) -> bool:
+        return self._get("/health") is not None
+
+    def read(self, now: float) -> EngineSample:
+        metrics: dict[str, float] = defaultdict(float)
+        for family in text_string_to_metric_families(self._get("/metrics") or ""):
+            for sample in family.samples:
+                metrics[sample.name] += sample.value
+        counters = self._driver.read_counters(metrics)
+        decode = self._decode.update({"tokens": counters.generated_tokens}, now)
+        steps = self._steps.update({"steps": counters.sampling_steps}, now)
+        return EngineSample(
+            decode_tokens_per_s=decode,
+            prefill_tokens_per_s=self._prefill.update({"tokens": counters.prefill_tokens}, now),
+            tokens_per_step=decode / steps if decode and steps else None,
+            kv_used_tokens=_whole(counters.kv_used_tokens),
+            kv_capacity_tokens=_whole(counters.kv_capacity_tokens),
+            requests_running=_whole(counters.requests_running),
+            requests_waiting=_whole(counters.requests_waiting),
+        )
+
+    def _get(self, path: str) -> str | None:
+        """With the standard library's client, which is small and ignores proxy settings."""
+        host = reachable_at(self._endpoint.host)
+        connection = http.client.HTTPConnection(host, self._endpoint.port, timeout=TIMEOUT_S)
+        try:
+            connection.request("GET", path)
+            response = connection.getresponse()
+            return response.read().decode(errors="replace") if response.status == 200 else None
+        except (OSError, http.client.HTTPException):
+            return None
+        finally:
+            connection.close()
+
+
+def _whole(value: float | None) -> int | None:
+    return None if value is None else round(value)

@@ -1,0 +1,54 @@
+"""NVIDIA GPUs, through NVML. A GB10 refuses many queries, so each is guarded alone."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import pynvml
+
+
+@dataclass(frozen=True)
+class GpuReading:
+    is_unified: bool
+    power_w: float | None
+    percent: float | None
+    temperature_c: float | None
+    clock_mhz: int | None
+    memory_used_bytes: int | None
+    memory_total_bytes: int | None
+
+
+def _ask(query: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return query(*arguments)
+    except pynvml.NVMLError:
+        return None
+
+
+class Gpu:
+    def __init__(self, handle: Any) -> None:
+        self._handle = handle
+        self.name = str(_ask(pynvml.nvmlDeviceGetName, handle) or "NVIDIA GPU")
+
+    def read(self) -> GpuReading:
+        # Some GB10 drivers do answer the memory query, with the host's memory, which must not count twice.
+        is_unified = "GB10" in self.name
+        memory = None if is_unified else _ask(pynvml.nvmlDeviceGetMemoryInfo, self._handle)
+        milliwatts = _ask(pynvml.nvmlDeviceGetPowerUsage, self._handle)
+        utilisation = _ask(pynvml.nvmlDeviceGetUtilizationRates, self._handle)
+        return GpuReading(
+            is_unified=is_unified,
+            power_w=None if milliwatts is None else milliwatts / 1000,
+            percent=utilisation and utilisation.gpu,
+            temperature_c=_ask(pynvml.nvmlDeviceGetTemperature, self._handle, pynvml.NVML_TEMPERATURE_GPU),
+            clock_mhz=_ask(pynvml.nvmlDeviceGetClockInfo, self._handle, pynvml.NVML_CLOCK_SM),
+            memory_used_bytes=memory and memory.used,
+            memory_total_bytes=memory and memory.total,
+        )
+
+
+def find_gpus() -> list[Gpu]:
+    _ask(pynvml.nvmlInit)
+    count = _ask(pynvml.nvmlDeviceGetCount) or 0
+    handles = [_ask(pynvml.nvmlDeviceGetHandleByIndex, index) for index in range(count)]
+    return [Gpu(handle) for handle in handles if handle is not None]

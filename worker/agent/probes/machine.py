@@ -1,0 +1,84 @@
+"""All of a machine's sensors, read together."""
+
+import os
+import platform
+import socket
+import statistics
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import TypeVar
+
+import psutil
+
+from worker.agent.probes import memory
+from worker.agent.probes.files import read_int
+from worker.agent.probes.gpu import find_gpus
+from worker.agent.probes.network import LinkMeter, find_interfaces
+from worker.agent.probes.power import PowerMeter
+from worker.folders import machine_key
+from worker.protocol import Interface, NodeInfo, Sample
+
+N = TypeVar("N", int, float)
+
+
+class Machine:
+    def __init__(self, root: Path = Path("/")) -> None:
+        self._root = root
+        self._gpus = find_gpus()
+        self._power = PowerMeter(root)
+        self._link = LinkMeter(root, [])
+        self._thermometers = list(root.glob("sys/class/hwmon/*/temp*_input"))
+        self._cpu_times = psutil.cpu_times()
+
+    def describe(self) -> NodeInfo:
+        return NodeInfo(
+            hostname=socket.gethostname(),
+            machine=machine_key(),
+            architecture=platform.machine(),
+            cores=os.cpu_count() or 1,
+            memory_total_bytes=memory.used_and_total(self._root)[1],
+            gpus=[gpu.name for gpu in self._gpus],
+            interfaces=find_interfaces(self._root),
+        )
+
+    def meter_link(self, interfaces: list[Interface]) -> None:
+        self._link = LinkMeter(self._root, interfaces)
+
+    def sample(self) -> Sample:
+        now = time.monotonic()
+        gpus = [gpu.read() for gpu in self._gpus]
+        power_w, power_covers = self._power.read(gpus, now)
+        used, total = memory.used_and_total(self._root)
+        traffic = self._link.read(now)
+        temperatures = [value / 1000 for path in self._thermometers if (value := read_int(path)) is not None]
+        return Sample(
+            at=now,
+            cpu_percent=self._cpu_percent(),
+            gpu_percent=_combine(statistics.fmean, (gpu.percent for gpu in gpus)),
+            gpu_clock_mhz=_combine(min, (gpu.clock_mhz for gpu in gpus)),
+            power_w=power_w,
+            power_covers=power_covers,
+            temperature_c=_combine(max, [*temperatures, *(gpu.temperature_c for gpu in gpus)]),
+            memory_used_bytes=used,
+            memory_total_bytes=total,
+            gpu_memory_used_bytes=_combine(sum, (gpu.memory_used_bytes for gpu in gpus)),
+            gpu_memory_total_bytes=_combine(sum, (gpu.memory_total_bytes for gpu in gpus)),
+            link_tx_bits_per_s=traffic.tx_bits_per_s,
+            link_rx_bits_per_s=traffic.rx_bits_per_s,
+        )
+
+    def _cpu_percent(self) -> float | None:
+        """Not psutil's own, which keeps its last reading per thread."""
+        before, now = self._cpu_times, psutil.cpu_times()
+        busy = sum(getattr(now, kind, 0) - getattr(before, kind, 0) for kind in ("user", "nice", "system"))
+        idle = sum(getattr(now, kind, 0) - getattr(before, kind, 0) for kind in ("idle", "iowait"))
+        if busy + idle < 0.05:  # The kernel counts in hundredths of a second.
+            return None
+        self._cpu_times = now
+        return float(100 * busy / (busy + idle))
+
+
+def _combine(how: Callable[[list[N]], N], values: Iterable[N | None]) -> N | None:
+    known = [value for value in values if value is not None]
+    return how(known) if known else None

@@ -1,0 +1,26 @@
+"""Host memory, which on a GB10 is the GPU's too."""
+
+from pathlib import Path
+
+import psutil
+
+from worker.agent.probes.files import read_text
+
+
+def read_meminfo(root: Path) -> dict[str, int]:
+    """In bytes, apart from the counts of huge pages."""
+    fields = {}
+    for line in (read_text(root / "proc/meminfo") or "").splitlines():
+        name, value, *unit = line.replace(":", " ").split()
+        fields[name] = int(value) * (1024 if unit else 1)
+    return fields
+
+
+def used_and_total(root: Path) -> tuple[int, int]:
+    """The page cache counts as free, as do huge pages that are reserved but unused."""
+    info = read_meminfo(root)
+    if "MemAvailable" not in info:
+        memory = psutil.virtual_memory()
+        return memory.total - memory.available, memory.total
+    available = info["MemAvailable"] + info.get("HugePages_Free", 0) * info.get("Hugepagesize", 0)
+    return info["MemTotal"] - available, info["MemTotal"]

@@ -1,0 +1,41 @@
+"""Watts from the widest sensor that the node has, with a word for what it covers."""
+
+from pathlib import Path
+
+from worker.agent.probes.files import read_int, read_text
+from worker.agent.probes.gpu import GpuReading
+from worker.agent.probes.rates import Rate
+
+MICRO = 1e-6
+
+
+class PowerMeter:
+    def __init__(self, root: Path) -> None:
+        # A GB10 has this channel only with the optional spbm driver.
+        self._whole_system = [
+            label.with_name(label.name.replace("_label", "_input"))
+            for label in root.glob("sys/class/hwmon/*/power*_label")
+            if read_text(label) == "sys_total"
+        ]
+        self._packages = [
+            name.with_name("energy_uj")
+            for name in root.glob("sys/class/powercap/intel-rapl:*/name")
+            if (read_text(name) or "").startswith("package")
+        ]
+        self._package_energy = Rate()
+
+    def read(self, gpus: list[GpuReading], now: float) -> tuple[float | None, str | None]:
+        if self._whole_system:
+            microwatts = read_int(self._whole_system[0])
+            return None if microwatts is None else microwatts * MICRO, "whole system"
+        parts: dict[str, float | None] = {}
+        if known := [gpu.power_w for gpu in gpus if gpu.power_w is not None]:
+            parts["GPU rail" if gpus[0].is_unified else "GPU"] = (
+                sum(known) if len(known) == len(gpus) else None
+            )
+        energies = {path: read_int(path) for path in self._packages}
+        if any(energy is not None for energy in energies.values()):
+            rate = self._package_energy.update(energies, now)
+            parts["CPU (RAPL)"] = None if rate is None else rate * MICRO
+        watts = [part for part in parts.values() if part is not None]
+        return sum(watts) if watts and len(watts) == len(parts) else None, " + ".join(parts) or None

@@ -1,0 +1,27 @@
+"""Reading a node's log. Standard library only: `bootstrap` reads it when no agent runs."""
+
+import os
+from pathlib import Path
+
+MOST_BYTES = 256 * 1024
+
+
+def read_log(path: Path, cursor: str | None) -> tuple[str, str | None]:
+    """Whole lines after `cursor`, or the last ones without it, and the cursor to go on from."""
+    try:
+        with path.open("rb") as file:
+            # The first line holds a time, so it tells this file from those rotated away before it.
+            identity = file.readline(32).hex()
+            size = os.fstat(file.fileno()).st_size
+            known, _, offset = (cursor or "").partition(":")
+            file.seek(int(offset) if known == identity and offset else 0)
+            if cursor is None and size > MOST_BYTES:
+                file.seek(size - MOST_BYTES)
+                file.readline()
+            start = file.tell()
+            data = file.read(MOST_BYTES)
+    except FileNotFoundError:
+        return "", cursor
+    if len(data) < MOST_BYTES or b"\n" in data:
+        data = data[: data.rfind(b"\n") + 1]
+    return data.decode(errors="replace"), f"{identity}:{start + len(data)}"

@@ -1,0 +1,236 @@
+"""Every message between a console and an agent, and between the agents of a launch."""
+
+from typing import Any, Literal
+
+from worker.spec.layout import Layout
+from worker.wire import Codec, Message
+
+VERSION = 1
+
+State = Literal["stopped", "starting", "serving", "stalled", "failed", "stopping"]
+ENDED: tuple[State, ...] = ("stopped", "failed")
+
+
+# What a node is.
+
+
+class Interface(Message):
+    name: str
+    address: str | None = None  # IPv4, with its prefix length
+    bits_per_s: float | None = None
+    is_wireless: bool = False
+    rdma_device: str | None = None
+    gid_index: int | None = None
+
+    @property
+    def ip(self) -> str | None:
+        return self.address and self.address.partition("/")[0]
+
+
+class NodeInfo(Message):
+    hostname: str
+    machine: str
+    architecture: str
+    cores: int
+    memory_total_bytes: int
+    gpus: list[str] = []
+    interfaces: list[Interface] = []
+    warnings: list[str] = []
+
+
+# What a node measures. None is unknown.
+
+
+class EngineSample(Message):
+    decode_tokens_per_s: float | None = None
+    prefill_tokens_per_s: float | None = None
+    tokens_per_step: float | None = None
+    kv_used_tokens: int | None = None
+    kv_capacity_tokens: int | None = None
+    requests_running: int | None = None
+    requests_waiting: int | None = None
+
+
+class Sample(Message):
+    at: float  # on the agent's monotonic clock
+    cpu_percent: float | None = None
+    gpu_percent: float | None = None
+    gpu_clock_mhz: int | None = None
+    power_w: float | None = None
+    power_covers: str | None = None
+    temperature_c: float | None = None
+    memory_used_bytes: int | None = None
+    memory_total_bytes: int | None = None
+    gpu_memory_used_bytes: int | None = None  # discrete GPUs only
+    gpu_memory_total_bytes: int | None = None
+    link_tx_bits_per_s: float | None = None
+    link_rx_bits_per_s: float | None = None
+    engine: EngineSample = EngineSample()
+
+
+# A launch.
+
+
+class Timing(Message):
+    sample_s: float = 1.0
+    beat_s: float = 2.0  # a follower answers a beat after this long, or as soon as it has news
+    commit_s: float = 60.0  # a claim that is not committed by then expires
+    silence_s: float = 30.0  # a node that is silent for this long is lost
+    progress_s: float = 600.0  # a start that makes no progress for this long has failed
+    grace_s: float = 3.0  # between asking a process to end and killing it
+
+
+class LaunchNode(Message):
+    name: str
+    address: str  # where the other nodes reach it
+    python: str  # the interpreter for the built-in engine
+
+
+class Launch(Message):
+    id: str
+    name: str
+    layout: Layout
+    nodes: list[LaunchNode]  # the first is the head
+    secret: str
+    head_is_remote: bool
+    timing: Timing = Timing()
+
+
+class Progress(Message):
+    phase: str
+    fraction: float | None = None
+    done_bytes: int | None = None
+    total_bytes: int | None = None
+    bytes_per_s: float | None = None
+
+
+class Failure(Message):
+    node: str
+    message: str
+    is_input: bool = False
+    is_symptom: bool = False  # of a failure on another node
+
+
+class Endpoint(Message):
+    host: str
+    port: int
+    api_key: str | None = None
+
+
+class LaunchStatus(Message):
+    """One node's view. It holds no `Layout`, so that a console of any version can read it."""
+
+    id: str
+    name: str
+    digest: str
+    model: str
+    summary: str
+    node: str
+    state: State = "starting"
+    progress: Progress | None = None
+    failure: Failure | None = None
+    shard: str | None = None
+    has_model: bool = False
+    engine_pids: list[int] = []
+    notices: list[str] = []
+    endpoint: Endpoint | None = None
+    serving_since: float | None = None
+
+
+def after_its_agent(last_status: dict[str, Any] | None) -> LaunchStatus | None:
+    """What a stored status means once the agent that wrote it is gone."""
+    if last_status is None:
+        return None
+    status = LaunchStatus.model_validate(last_status)
+    if status.state in ENDED:
+        return status
+    failure = Failure(node=status.node, message="its agent is gone: it was killed, or the node restarted")
+    return status.model_copy(
+        update={"state": "failed", "failure": failure, "progress": None, "engine_pids": []}
+    )
+
+
+# Requests, each followed by its reply.
+
+
+class Hello(Message):
+    pass
+
+
+class Greeting(Message):
+    pid: int
+    code: str
+    info: NodeInfo
+
+
+class Poll(Message):
+    samples_after: float | None = None  # left out: the latest only
+
+
+class Report(Message):
+    now: float
+    launch: LaunchStatus | None = None
+    samples: list[Sample] = []
+
+
+class Claim(Message):
+    launch: Launch
+    index: int
+
+
+class Claimed(Message):
+    peer_port: int | None = None  # where a follower listens for its head
+    busy_with: LaunchStatus | None = None  # set if the claim was turned down
+
+
+class Commit(Message):
+    """To the head, once every node is claimed."""
+
+    launch_id: str
+    peer_ports: list[int | None]
+
+
+class Beat(Message):
+    """From the head to a follower: how far the launch may go. Answered with the follower's status."""
+
+    launch_id: str
+    model: str | None = None  # pinned to the commit that the head has
+    head_port: int | None = None
+    serving_since: float | None = None
+
+
+class Stop(Message):
+    """Answered with the node's status, once its processes are gone."""
+
+    launch_id: str
+    failure: Failure | None = None
+
+
+class Retire(Message):
+    """Asks an idle agent to exit."""
+
+
+class ReadLog(Message):
+    cursor: str | None = None
+
+
+class LogText(Message):
+    text: str
+    cursor: str | None
+
+
+class Done(Message):
+    pass
+
+
+class Refused(Message):
+    message: str
+    is_input: bool = False
+
+
+# An agent answers these whatever the console's version, so their meaning must never change.
+TIMELESS = (Hello, Poll, Stop, Retire, ReadLog)
+
+codec: Codec[Message] = Codec(
+    *TIMELESS, Greeting, Report, Claim, Claimed, Commit, Beat, LaunchStatus, LogText, Done, Refused
+)

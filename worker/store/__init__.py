@@ -1,0 +1,1 @@
+"""Models on a node: finding them, checking that they are whole, fetching them."""

@@ -1,0 +1,45 @@
+"""The node's own Hugging Face cache, read without the hub's client, which is slow to import."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from worker.errors import InputError
+
+_HUB_ID = re.compile(r"(?P<repo>(\w[\w.-]*/)?\w[\w.-]*)(@(?P<revision>\w[\w./-]*))?", re.ASCII)
+
+
+def cache_root() -> Path:
+    home = os.environ.get("HF_HOME") or f"{os.environ.get('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
+    root = os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE") or f"{home}/hub"
+    return Path(os.path.expandvars(root)).expanduser()
+
+
+def is_path(model: str) -> bool:
+    return model.startswith(("/", "~", "."))
+
+
+@dataclass(frozen=True)
+class HubModel:
+    repo: str
+    revision: str
+
+    @classmethod
+    def parse(cls, model: str) -> "HubModel":
+        if not (match := _HUB_ID.fullmatch(model)) or ".." in model:
+            raise InputError(f"model: {model!r} is neither a hub id, such as org/name@revision, nor a folder")
+        return cls(match["repo"], match["revision"] or "main")
+
+    @property
+    def folder(self) -> Path:
+        return cache_root() / f"models--{self.repo.replace('/', '--')}"
+
+    def snapshot(self) -> Path:
+        """Where this revision is, if it is here at all."""
+        reference = self.folder / "refs" / self.revision
+        return (
+            self.folder
+            / "snapshots"
+            / (reference.read_text().strip() if reference.is_file() else self.revision)
+        )

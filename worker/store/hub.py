@@ -1,0 +1,83 @@
+"""Downloads from the Hugging Face hub."""
+
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import HfApi, RepoFile, hf_hub_download
+from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, RevisionNotFoundError
+from tqdm import tqdm
+
+from worker.errors import InputError, SparkError
+from worker.spec.checkpoint import weight_files
+from worker.store.cache import HubModel, cache_root
+from worker.store.progress import Transfer
+
+SMALL_FILES = (".json", ".txt", ".model", ".jinja")
+
+
+def download(model: HubModel, check: Callable[[Path], None]) -> Path:
+    """The small files come first, so that `check` can refuse the model before its weights do."""
+    with _explained(model):
+        tree = HfApi().list_repo_tree(model.repo, revision=model.revision)
+        sizes = {entry.path: entry.size for entry in tree if isinstance(entry, RepoFile)}
+        if "config.json" not in sizes:
+            raise InputError(
+                f"{model.repo} has no config.json, so it is not a model that this engine can load"
+            )
+        snapshot = Path(hf_hub_download(model.repo, "config.json", revision=model.revision)).parent
+        check(snapshot)
+        for name in sizes:
+            if name.endswith(SMALL_FILES):
+                hf_hub_download(model.repo, name, revision=snapshot.name)
+        weights = weight_files(snapshot)
+        if absent := [name for name in weights if name not in sizes]:
+            raise InputError(f"{model.repo} has no {absent[0]}; only safetensors checkpoints can be loaded")
+        wanted = [name for name in weights if not (snapshot / name).is_file()]
+        total, needed = (sum(sizes[name] for name in names) for names in (weights, wanted))
+        require_space(needed)
+        bar = _bar_for(Transfer("downloading", total, total - needed))
+        for name in wanted:
+            hf_hub_download(model.repo, name, revision=snapshot.name, tqdm_class=bar)
+    return snapshot
+
+
+def require_space(needed: int) -> None:
+    if needed > (free := shutil.disk_usage(cache_root()).free):
+        raise SparkError(
+            f"the model needs {needed / 1e9:.1f} GB more in {cache_root()}, and {free / 1e9:.1f} GB is free"
+        )
+
+
+def _bar_for(transfer: Transfer) -> type[tqdm]:
+    class Bar(tqdm):  # type: ignore[misc]
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(disable=True)
+            transfer.advance(kwargs.get("initial", 0))
+
+        def update(self, n: float | None = 1) -> None:
+            transfer.advance(int(n or 0))
+
+    return Bar
+
+
+@contextmanager
+def _explained(model: HubModel) -> Iterator[None]:
+    try:
+        yield
+    except SparkError:
+        raise
+    except GatedRepoError as error:
+        raise InputError(f"{model.repo} is gated: accept its terms on the hub, and set HF_TOKEN") from error
+    except RevisionNotFoundError as error:
+        raise InputError(f"{model.repo} has no revision {model.revision!r}") from error
+    except Exception as error:  # The client passes on whatever its HTTP library raises.
+        if isinstance(error, HfHubHTTPError) and error.response.status_code in (401, 403, 404):
+            raise InputError(
+                f"the model {model.repo} was not found on the hub; "
+                "check its name, or set HF_TOKEN if it is private"
+            ) from error
+        cause = str(error).partition("\n")[0] or type(error).__name__
+        raise SparkError(f"cannot download {model.repo}: {cause}") from error

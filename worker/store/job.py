@@ -1,0 +1,34 @@
+"""What the agent asks of `python -m worker.store` on its input, and the JSON lines that come back."""
+
+from pydantic import ValidationError
+
+from worker.protocol import Progress
+from worker.spec.layout import Layout
+from worker.wire import Message
+
+
+class Job(Message):
+    model: str
+    layout: Layout
+
+
+class Fetched(Message):
+    folder: str
+    pinned: str  # names these very files on any node
+
+
+class Event(Message):
+    progress: Progress | None = None
+    fetched: Fetched | None = None
+    error: str | None = None
+    is_input: bool = False
+
+    @classmethod
+    def parse(cls, line: str) -> "Event | None":
+        try:
+            return cls.model_validate_json(line)
+        except ValidationError:
+            return None
+
+    def emit(self) -> None:
+        print(f"\n{self.model_dump_json(exclude_defaults=True)}", flush=True)

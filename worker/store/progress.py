@@ -1,0 +1,37 @@
+"""Bytes on their way, reported a few times a second with their recent rate."""
+
+import threading
+import time
+from collections import deque
+
+from worker.protocol import Progress
+from worker.store.job import Event
+
+INTERVAL_S = 0.2
+
+
+class Transfer:
+    def __init__(self, phase: str, total_bytes: int, done_bytes: int = 0) -> None:
+        self._phase = phase
+        self._total = total_bytes
+        self._done = done_bytes
+        self._marks = deque([(time.monotonic(), done_bytes)], maxlen=25)
+        self._lock = threading.Lock()
+        self._report(None)
+
+    def advance(self, count: int) -> None:
+        with self._lock:
+            self._done += count
+            now = time.monotonic()
+            if count and now - self._marks[-1][0] >= INTERVAL_S:
+                self._marks.append((now, self._done))
+                since, before = self._marks[0]
+                self._report(max(0, self._done - before) / (now - since))
+
+    def _report(self, rate: float | None) -> None:
+        done = min(self._done, self._total)
+        fraction = done / self._total if self._total else None
+        progress = Progress(
+            phase=self._phase, fraction=fraction, done_bytes=done, total_bytes=self._total, bytes_per_s=rate
+        )
+        Event(progress=progress).emit()
