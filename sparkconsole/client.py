@@ -1,0 +1,137 @@
+"""A streaming client for any OpenAI-compatible endpoint."""
+
+import json
+import time
+from collections.abc import AsyncGenerator, AsyncIterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import httpx
+
+from sparkconsole.units import number
+from worker.errors import InputError, SparkError
+
+# A long prompt may take many minutes to its first token. If the engine dies, its connection does too.
+TIMEOUT = httpx.Timeout(10, read=None)
+
+
+class InterruptedAnswerError(SparkError):
+    """The server went away, or said that it could not go on."""
+
+
+@dataclass(frozen=True)
+class Delta:
+    text: str
+    is_reasoning: bool = False
+
+
+@dataclass
+class Speed:
+    """Filled in while an answer streams."""
+
+    sent_at: float = field(default_factory=time.perf_counter)
+    first_at: float | None = None
+    last_at: float | None = None
+    prompt_tokens: int | None = None
+    tokens: int = 0
+    finish_reason: str | None = None
+
+    @property
+    def first_token_s(self) -> float | None:
+        return None if self.first_at is None else self.first_at - self.sent_at
+
+    @property
+    def tokens_per_s(self) -> float | None:
+        if self.first_at is None or self.last_at is None or self.tokens < 2 or self.last_at == self.first_at:
+            return None
+        return (self.tokens - 1) / (self.last_at - self.first_at)
+
+    def __str__(self) -> str:
+        first = number(self.first_token_s, " s")
+        cut = " · cut off at the length limit" if self.finish_reason == "length" else ""
+        return f"{self.tokens} tokens · {number(self.tokens_per_s)} tok/s · first after {first}{cut}"
+
+
+@dataclass(frozen=True)
+class Client:
+    base_url: str
+    model: str
+    api_key: str | None = None
+
+    def chat(self, messages: list[dict[str, str]], speed: Speed, **settings: Any) -> AsyncGenerator[Delta]:
+        return self.stream("/chat/completions", {"messages": messages, **settings}, speed)
+
+    async def stream(self, route: str, body: dict[str, Any], speed: Speed) -> AsyncGenerator[Delta]:
+        body = {name: value for name, value in body.items() if value is not None}
+        body |= {"model": self.model, "stream": True, "stream_options": {"include_usage": True}}
+        headers = {"Content-Type": "application/json"}
+        if self.api_key:
+            headers["Authorization"] = f"Bearer {self.api_key}"
+        try:
+            # Proxy settings are for the internet, and would swallow a request to loopback or the LAN.
+            async with httpx.AsyncClient(timeout=TIMEOUT, trust_env=False) as http:
+                speed.sent_at = time.perf_counter()
+                request = http.stream(
+                    "POST", self.base_url + route, content=json.dumps(body), headers=headers
+                )
+                async with request as response:
+                    if response.is_error:
+                        raise _refusal(response.status_code, await response.aread())
+                    async for event in _events(response.aiter_bytes()):
+                        for delta in _read_event(event, speed):
+                            yield delta
+        except httpx.HTTPError as error:
+            raise InterruptedAnswerError(
+                f"lost the connection to the engine ({error or 'closed'})"
+            ) from error
+        if not speed.finish_reason:
+            raise InterruptedAnswerError("the engine closed the stream before the answer was complete")
+
+
+async def _events(chunks: AsyncIterator[bytes]) -> AsyncIterator[dict[str, Any]]:
+    """Splits bytes, not text: U+2028 in an answer ends a line for Python but not for an event stream."""
+    partial = b""
+    async for chunk in chunks:
+        *lines, partial = (partial + chunk).split(b"\n")
+        for line in lines:
+            if line.startswith(b"data:") and (data := line[5:].strip()) not in (b"", b"[DONE]"):
+                try:
+                    yield dict(json.loads(data))
+                except (ValueError, TypeError) as error:
+                    raise SparkError(
+                        f"the server sent an event that is not a JSON object: {data[:80]!r}"
+                    ) from error
+
+
+def _read_event(event: dict[str, Any], speed: Speed) -> list[Delta]:
+    if event.get("error"):
+        raise InterruptedAnswerError(_message(event))
+    deltas = []
+    for choice in event.get("choices") or []:
+        delta = choice.get("delta") or {}
+        if reasoning := delta.get("reasoning") or delta.get("reasoning_content"):
+            deltas.append(Delta(reasoning, is_reasoning=True))
+        if text := delta.get("content") or choice.get("text"):
+            deltas.append(Delta(text))
+        speed.finish_reason = choice.get("finish_reason") or speed.finish_reason
+    if deltas or (event.get("choices") and speed.finish_reason):
+        speed.last_at = time.perf_counter()
+        speed.first_at = speed.first_at or speed.last_at
+        speed.tokens += bool(deltas)
+    if usage := event.get("usage"):
+        speed.tokens = usage.get("completion_tokens") or speed.tokens
+        speed.prompt_tokens = usage.get("prompt_tokens")
+    return deltas
+
+
+def _refusal(status: int, content: bytes) -> SparkError:
+    try:
+        message = _message(json.loads(content))
+    except (ValueError, AttributeError):
+        message = f"the server answered {status}: {content[:200].decode(errors='replace')}"
+    return InputError(message) if status in (400, 413, 422) else SparkError(message)
+
+
+def _message(body: dict[str, Any]) -> str:
+    error = body.get("error") or body
+    return str(error.get("message") or error) if isinstance(error, dict) else str(error)

@@ -1,0 +1,1 @@
+"""Reaching hosts, and starting, watching and stopping a launch on them."""

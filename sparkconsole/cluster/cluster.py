@@ -1,0 +1,129 @@
+"""One layout on its nodes. The commands and the console are two faces of this object."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from dataclasses import replace
+from typing import Any, Self
+
+from sparkconsole.client import Client, Delta, InterruptedAnswerError, Speed
+from sparkconsole.cluster.dry_run import dry_run
+from sparkconsole.cluster.launching import Launcher
+from sparkconsole.cluster.nodes import Nodes
+from sparkconsole.cluster.prompter import Prompter
+from sparkconsole.cluster.reading import Reading, base_url, read_nodes
+from sparkconsole.cluster.stopping import stop_layout
+from sparkconsole.layout.memory import Choice, remember_stop
+from sparkconsole.telemetry.history import History
+from worker.drivers import driver_for
+from worker.drivers.base import Command
+from worker.errors import SparkError
+from worker.protocol import State, Timing
+
+CAUSE_WAIT_S = 8.0
+# The API's own default of 1 makes small models ramble.
+CHAT_TEMPERATURE = 0.6
+
+
+class Cluster:
+    def __init__(
+        self, choice: Choice, prompter: Prompter | None = None, timing: Timing | None = None
+    ) -> None:
+        self.choice = choice
+        self.nodes = Nodes(choice.layout.cluster, prompter or Prompter())
+        self._timing = timing or Timing()
+        self._intent: State | None = None
+        self._launcher: Launcher | None = None
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.nodes.close()
+
+    def reading(self) -> Reading:
+        """From what was last heard. It contacts nobody."""
+        reading = read_nodes(self.choice.name, self.nodes.all)
+        if self._intent and (self._intent, reading.state) != ("starting", "serving"):
+            return replace(reading, state=self._intent, reason=None)
+        return reading
+
+    async def refresh(self) -> Reading:
+        await self.nodes.refresh()
+        return self.reading()
+
+    def machines(self) -> list[History]:
+        """Each machine's samples once, the head's first: two agents on one machine read the same sensors."""
+        histories: dict[str, History] = {}
+        for node in self.nodes:
+            histories.setdefault(node.machine, node.history)
+        return list(histories.values())
+
+    def dry_run(self) -> dict[str, Command]:
+        self._check_layout()
+        return dry_run(self.choice, self.nodes)
+
+    async def up(self) -> bool:
+        """Returns once it serves, with whether this call started it. Cancelling rolls the start back."""
+        self._check_layout()
+        self._intent = "starting"
+        try:
+            self._launcher = Launcher(self.choice, self.nodes, self._timing)
+            return await self._launcher.run()
+        finally:
+            self._intent = None
+
+    def let_go(self) -> None:
+        """From now on, cancelling `up` leaves a committed launch to its agents."""
+        if self._launcher:
+            self._launcher.is_let_go = True
+
+    async def down(self) -> bool:
+        """Returns once every node has confirmed, with whether it was running."""
+        self._intent = "stopping"
+        try:
+            was_running = await stop_layout(self.choice.name, self.nodes)
+        finally:
+            self._intent = None
+        remember_stop(self.choice.name)
+        return was_running
+
+    async def client(self) -> Client:
+        """Goes through the head's transport: that works wherever SSH does, and keeps the key off the LAN."""
+        reading = self.reading()
+        if not (reading.endpoint and reading.launch and (endpoint := reading.launch.endpoint)):
+            advice = (
+                "" if reading.state == "starting" else f"; start it with `sparkconsole up {reading.layout}`"
+            )
+            why = f" ({reading.reason})" if reading.reason else ""
+            raise SparkError(f"{reading.layout} is not serving: it is {reading.state}{why}{advice}")
+        host, port = await self.nodes.head.transport.reach_port(endpoint.host, endpoint.port)
+        return Client(base_url(host, port), reading.launch.model, endpoint.api_key)
+
+    async def chat(
+        self, messages: list[dict[str, str]], speed: Speed, **settings: Any
+    ) -> AsyncGenerator[Delta]:
+        """An answer that breaks off is explained by what the agents saw."""
+        if settings.get("temperature") is None:
+            settings["temperature"] = CHAT_TEMPERATURE
+        try:
+            async with aclosing((await self.client()).chat(messages, speed, **settings)) as deltas:
+                async for delta in deltas:
+                    yield delta
+        except InterruptedAnswerError as error:
+            raise SparkError(f"the answer broke off: {await self._cause_of_end() or error}") from error
+
+    async def _cause_of_end(self) -> str | None:
+        deadline = asyncio.get_running_loop().time() + CAUSE_WAIT_S
+        while asyncio.get_running_loop().time() < deadline:
+            reading = await self.refresh()
+            if reading.reason or reading.state == "stopped":
+                return reading.reason or f"{reading.layout} was stopped"
+            await asyncio.sleep(0.1)
+        return None
+
+    def _check_layout(self) -> None:
+        try:
+            driver_for(self.choice.layout).check_layout(self.choice.layout)
+        except SparkError as error:
+            raise error.within(str(self.choice.path)) from error

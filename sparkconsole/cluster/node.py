@@ -1,0 +1,169 @@
+"""The console's handle on one node: its transport, its agent, and what it last heard."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import TypeVar
+
+import zmq
+import zmq.asyncio
+
+from sparkconsole.cluster.bundle import worker_digest, worker_files
+from sparkconsole.cluster.remote import Remote
+from sparkconsole.cluster.transport import Transport
+from sparkconsole.telemetry.history import History
+from worker.bootstrap import agents, code
+from worker.errors import SparkError
+from worker.protocol import (
+    ENDED,
+    Done,
+    Greeting,
+    Hello,
+    LaunchStatus,
+    LogText,
+    Poll,
+    Progress,
+    ReadLog,
+    Report,
+    Retire,
+    after_its_agent,
+)
+from worker.rpc import ConnectionLostError, Link, NoAnswerError
+from worker.wire import Message
+
+M = TypeVar("M", bound=Message)
+
+ANSWER_TIMEOUT_S = 10.0
+
+
+class Node:
+    def __init__(self, name: str, slot: int, transport: Transport, python: str | None) -> None:
+        self.name = name
+        self.transport = transport
+        self.remote = Remote(transport, python)
+        self.slot = slot
+        self.location: agents.Location | None = None
+        self.greeting: Greeting | None = None  # set while there is an agent to talk to
+        self.launch: LaunchStatus | None = None
+        self.history = History()
+        self.activity: Progress | None = None  # what this console is doing to the node
+        self.error: SparkError | None = None  # why it cannot be read
+        self._link: Link | None = None
+        self._last_sample_at = 0.0
+        self._attaching = asyncio.Lock()
+
+    @property
+    def live_launch(self) -> LaunchStatus | None:
+        return self.launch if self.launch and self.launch.state not in ENDED else None
+
+    @property
+    def identity(self) -> str:
+        return self.location["identity"] if self.location else self.name
+
+    @property
+    def machine(self) -> str:
+        return self.location["machine"] if self.location else self.name
+
+    @property
+    def python(self) -> str:
+        return self.location["python"] if self.location else self.remote.python or "python3"
+
+    @contextmanager
+    def doing(self, phase: str) -> Iterator[None]:
+        """Shows the step while it lasts, and names the node and the step if it fails."""
+        self.activity = Progress(phase=phase)
+        try:
+            yield
+        except SparkError as error:
+            raise error.within(f"{self.name}, while {phase}") from error
+        finally:
+            self.activity = None
+
+    async def ask(self, request: Message, kind: type[M], timeout_s: float = ANSWER_TIMEOUT_S) -> M:
+        if not (link := self._link):
+            raise ConnectionLostError
+        try:
+            return await link.ask(request, kind, timeout_s)
+        except ConnectionLostError:
+            if link is self._link:
+                self.detach()
+            raise
+
+    async def refresh(self) -> None:
+        """Starts nothing on the node. What goes wrong is kept in `error`."""
+        try:
+            try:
+                await self._poll()
+            except ConnectionLostError:
+                await self._attach()
+        except SparkError as error:
+            self.error = error
+        else:
+            self.error = None
+
+    async def start_agent(self, python: str) -> Greeting:
+        """An agent of another version is replaced, which it refuses unless it is idle."""
+        if self.greeting and self.greeting.code != worker_digest():
+            await self.retire_agent(forget=False)
+        if not self.greeting:
+            digest = worker_digest()
+            folder = await self.remote.call(code.find, digest) or await self.remote.call(
+                code.install, digest, worker_files()
+            )
+            await self.remote.call(agents.start, self.slot, python, folder)
+            await self._attach()
+        self.greeting = await self.ask(Hello(), Greeting)
+        return self.greeting
+
+    async def retire_agent(self, forget: bool) -> None:
+        """Returns once the agent's process is gone. With `forget`, so is the record of its last launch."""
+        pid = self.greeting.pid if self.greeting else self.location and self.location["pid"]
+        patience_s = ANSWER_TIMEOUT_S
+        try:
+            with suppress(ConnectionLostError):
+                await self.ask(Retire(), Done, timeout_s=2)
+        except NoAnswerError:
+            patience_s = 0
+        self.detach()
+        await self.remote.call(agents.confirm_exit, self.slot, pid or None, patience_s, forget)
+        await self._attach()
+
+    async def read_log(self, cursor: str | None) -> tuple[str, str | None]:
+        try:
+            reply = await self.ask(ReadLog(cursor=cursor), LogText)
+        except NoAnswerError:
+            return await self.remote.call(agents.read_log, self.slot, cursor)
+        return reply.text, reply.cursor
+
+    def move_to_slot(self, slot: int) -> None:
+        self.detach()
+        self.location = None
+        self.slot, self.launch, self.history, self._last_sample_at = slot, None, History(), 0.0
+
+    def detach(self) -> None:
+        if self._link:
+            self._link.close()
+        self._link = self.greeting = None
+
+    async def _attach(self) -> None:
+        async with self._attaching:
+            if self._link:
+                return
+            await self.transport.connect()
+            self.location = await self.remote.call(agents.locate, self.slot)
+            if not self.location["pid"]:
+                self.launch = after_its_agent(self.location["last_status"])
+            elif self.location["is_listening"]:
+                path = await self.transport.reach_socket(self.location["socket"])
+                self._link = Link(zmq.asyncio.Context.instance().socket(zmq.DEALER), f"ipc://{path}")
+                with suppress(ConnectionLostError):  # It was just exiting.
+                    await self._poll()
+
+    async def _poll(self) -> None:
+        if not self.greeting:
+            self.greeting = await self.ask(Hello(), Greeting)
+            self._last_sample_at = 0.0
+        report = await self.ask(Poll(samples_after=self._last_sample_at), Report)
+        self.launch = report.launch
+        self.history.add(report)
+        self._last_sample_at = max([self._last_sample_at, *(sample.at for sample in report.samples)])

@@ -1,0 +1,94 @@
+"""A layout's hosts as nodes, and doing one thing on all of them."""
+
+import asyncio
+import sys
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, TypeVar
+
+from sparkconsole.cluster.node import Node
+from sparkconsole.cluster.prompter import Prompter
+from sparkconsole.cluster.transport import LocalTransport
+from sparkconsole.layout.hosts import LOCAL, Host
+from worker.errors import InputError, SparkError
+from worker.spec.layout import ClusterSection
+
+if TYPE_CHECKING:
+    from sparkconsole.cluster.ssh.dialer import Dialer
+
+T = TypeVar("T")
+
+
+class Nodes:
+    def __init__(self, cluster: ClusterSection, prompter: Prompter) -> None:
+        self._cluster = cluster
+        self._prompter = prompter
+        self._dialer: Dialer | None = None
+        hosts = cluster.hosts
+        self.all = [self._node(host, slot=hosts[:index].count(host)) for index, host in enumerate(hosts)]
+
+    def __iter__(self) -> Iterator[Node]:
+        return iter(self.all)
+
+    @property
+    def head(self) -> Node:
+        return self.all[0]
+
+    async def refresh(self) -> None:
+        await asyncio.gather(*(node.refresh() for node in self))
+        while twins := self._twins():
+            for node in twins:
+                node.move_to_slot(node.slot + 1)
+            await asyncio.gather(*(node.refresh() for node in twins))
+
+    def require_readable(self) -> None:
+        raise_all([node.error.within(node.name) for node in self if node.error])
+
+    def close(self) -> None:
+        for node in self:
+            node.detach()
+            node.transport.close()
+        if self._dialer:
+            self._dialer.close()
+
+    def _twins(self) -> list[Node]:
+        """Nodes that lead to the same agent as an earlier one. Each needs an agent of its own."""
+        first: dict[str, Node] = {}
+        return [
+            node
+            for node in self
+            if node.location and first.setdefault(node.location["identity"], node) is not node
+        ]
+
+    def _node(self, host: str, slot: int) -> Node:
+        name = f"{host}#{slot + 1}" if slot else host
+        if host == LOCAL:
+            return Node(name, slot, LocalTransport(), self._cluster.python or sys.executable)
+        # asyncssh takes a third of a second to import, which `local` need not pay.
+        from sparkconsole.cluster.ssh.dialer import Dialer
+        from sparkconsole.cluster.ssh.transport import SshTransport
+
+        self._dialer = self._dialer or Dialer(self._cluster.ssh_config, self._prompter)
+        return Node(name, slot, SshTransport(Host.parse(host), self._dialer), self._cluster.python)
+
+
+async def on_each(nodes: Sequence[Node], phase: str, step: Callable[[Node], Awaitable[T]]) -> list[T]:
+    """Lets every node finish, then raises one error that names all those that failed."""
+    errors: list[SparkError] = []
+
+    async def attempt(node: Node) -> list[T]:
+        try:
+            with node.doing(phase):
+                return [await step(node)]
+        except SparkError as error:
+            errors.append(error)
+            return []
+
+    results = await asyncio.gather(*map(attempt, nodes))
+    raise_all(errors)
+    return [result for (result,) in results]
+
+
+def raise_all(errors: Sequence[SparkError]) -> None:
+    if errors:
+        kind = InputError if all(isinstance(error, InputError) for error in errors) else SparkError
+        raise kind("\n".join(sorted(map(str, errors))))

@@ -1,0 +1,15 @@
+"""Questions that the cluster may have to ask. The commands ask on the terminal, the console in dialogs."""
+
+
+class Prompter:
+    """With nobody to ask, every answer is no."""
+
+    async def confirm(self, question: str) -> bool:
+        return False
+
+    async def trust(self, question: str) -> bool:
+        """About a host key. Unlike `confirm`, no flag may answer it."""
+        return False
+
+    async def secret(self, question: str) -> str | None:
+        return None

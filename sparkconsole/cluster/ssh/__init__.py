@@ -1,0 +1,1 @@
+"""SSH as the user already has it: their config, keys, agent and known hosts."""

@@ -1,0 +1,88 @@
+"""A host behind SSH."""
+
+import asyncio
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import asyncssh
+
+from sparkconsole.cluster.ssh.dialer import Dialer
+from sparkconsole.cluster.transport import Completed
+from sparkconsole.layout.hosts import Host
+from worker.errors import SparkError
+from worker.ports import reachable_at
+
+# sshd allows ten sessions on a connection.
+SESSIONS_AT_ONCE = 4
+
+
+class SshTransport:
+    def __init__(self, host: Host, dialer: Dialer) -> None:
+        self.hostname = host.name
+        self._host = host
+        self._dialer = dialer
+        self._connection: asyncssh.SSHClientConnection | None = None
+        self._sessions = asyncio.Semaphore(SESSIONS_AT_ONCE)
+        self._sockets: dict[str, str] = {}
+        self._ports: dict[tuple[str, int], int] = {}
+        # Under /tmp, because a socket's path must be short. Only the user can enter it.
+        self._folder = tempfile.TemporaryDirectory(prefix="sparkconsole-ssh-", dir="/tmp")
+
+    async def connect(self) -> None:
+        if not self._connection or self._connection.is_closed():
+            self._connection, settings = await self._dialer.dial(self._host)
+            self.hostname = settings.hostname
+            self._sockets.clear()
+            self._ports.clear()
+
+    async def run(self, script: str) -> Completed:
+        async with self._sessions:
+            with self._connected() as connection:
+                async with connection.create_process("sh", errors="replace") as shell:
+                    stdout, stderr = await shell.communicate(script)
+        if shell.returncode is None:
+            raise SparkError("the SSH connection was lost")
+        return Completed(shell.returncode, str(stdout), str(stderr))
+
+    async def reach_socket(self, path: str) -> str:
+        if path not in self._sockets:
+            here = f"{self._folder.name}/{len(self._sockets)}.sock"
+            with self._connected() as connection:
+                await _check_forwarding(connection, path)
+                await connection.forward_local_path(here, path)
+            self._sockets[path] = here
+        return self._sockets[path]
+
+    async def reach_port(self, host: str, port: int) -> tuple[str, int]:
+        if (host, port) not in self._ports:
+            with self._connected() as connection:
+                listener = await connection.forward_local_port("127.0.0.1", 0, reachable_at(host), port)
+            self._ports[host, port] = listener.get_port()
+        return "127.0.0.1", self._ports[host, port]
+
+    def close(self) -> None:
+        if self._connection:
+            self._connection.close()
+        self._folder.cleanup()
+
+    @contextmanager
+    def _connected(self) -> Iterator[asyncssh.SSHClientConnection]:
+        if not self._connection:
+            raise SparkError("there is no SSH connection")
+        try:
+            yield self._connection
+        except (asyncssh.Error, OSError) as error:
+            raise SparkError(f"the SSH connection failed: {error}") from error
+
+
+async def _check_forwarding(connection: asyncssh.SSHClientConnection, path: str) -> None:
+    """A forward that sshd turns down would otherwise look like an agent that is gone."""
+    try:
+        _, writer = await connection.open_unix_connection(path)
+    except asyncssh.ChannelOpenError as error:
+        raise SparkError(
+            f"sshd does not forward to the agent's socket ({error.reason}); "
+            "it needs AllowTcpForwarding and AllowStreamLocalForwarding, which are on by default"
+        ) from error
+    writer.close()

@@ -1,0 +1,42 @@
+"""Ending a launch, and confirming it node by node."""
+
+import asyncio
+from contextlib import suppress
+
+from sparkconsole.cluster.node import Node
+from sparkconsole.cluster.nodes import Nodes, on_each
+from worker.errors import SparkError
+from worker.protocol import LaunchStatus, Stop
+
+STOP_TIMEOUT_S = 60.0
+
+
+async def stop_launch(nodes: Nodes, launch_id: str) -> None:
+    """The head goes first, or it would take a follower's stop for a failure."""
+
+    async def stop(node: Node) -> None:
+        if not node.error:
+            with suppress(SparkError):  # It may never have had this launch; the caller checks what is left.
+                node.launch = await node.ask(Stop(launch_id=launch_id), LaunchStatus, STOP_TIMEOUT_S)
+
+    await stop(nodes.head)
+    await asyncio.gather(*map(stop, nodes.all[1:]))
+
+
+async def stop_layout(name: str, nodes: Nodes) -> bool:
+    """Returns whether it was running. Nodes that run another layout are left alone."""
+    await nodes.refresh()
+    ours = [node for node in nodes if not node.live_launch or node.live_launch.name == name]
+    running = {node.live_launch.id for node in ours if node.live_launch}
+    for launch_id in running:
+        await stop_launch(nodes, launch_id)
+
+    async def confirm(node: Node) -> None:
+        if node.error and not node.location:
+            raise node.error
+        if node.error or node.greeting or node.launch:
+            await node.retire_agent(forget=not node.launch or node.launch.name == name)
+            node.error = None
+
+    await on_each(ours, "stopping", confirm)
+    return bool(running)

@@ -1,0 +1,13 @@
+"""Where the console keeps things."""
+
+from pathlib import Path
+
+import platformdirs
+
+
+def config_folder() -> Path:
+    return platformdirs.user_config_path("sparkconsole")
+
+
+def state_folder() -> Path:
+    return platformdirs.user_state_path("sparkconsole")

@@ -1,0 +1,45 @@
+"""Layouts by name: the user's own first, then the shipped ones."""
+
+import difflib
+from pathlib import Path
+
+from sparkconsole.folders import config_folder
+from worker.errors import InputError
+
+
+class UnknownLayoutError(InputError):
+    pass
+
+
+def user_folder() -> Path:
+    return config_folder() / "layouts"
+
+
+def shipped_folder() -> Path:
+    """Inside the package once it is installed, and beside it in a checkout."""
+    installed = Path(__file__).with_name("shipped")
+    return installed if installed.is_dir() else Path(__file__).parents[2] / "layouts"
+
+
+def named_layouts() -> dict[str, Path]:
+    files = [path for folder in (shipped_folder(), user_folder()) for path in sorted(folder.glob("*"))]
+    return dict(sorted({name_of(path): path for path in files if path.suffix.lower() == ".toml"}.items()))
+
+
+def name_of(path: Path) -> str:
+    return path.stem.lower()
+
+
+def is_path(layout: str) -> bool:
+    return "/" in layout or layout.lower().endswith(".toml")
+
+
+def find_layout(layout: str) -> Path:
+    if is_path(layout):
+        return Path(layout).expanduser().absolute()
+    known = named_layouts()
+    if path := known.get(layout.lower()):
+        return path
+    near = difflib.get_close_matches(layout.lower(), known, n=1)
+    advice = f"did you mean {near[0]}?" if near else "`sparkconsole layouts` lists them"
+    raise UnknownLayoutError(f"there is no layout named {layout!r}; {advice}")

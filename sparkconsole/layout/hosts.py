@@ -1,0 +1,68 @@
+"""Host lists: `spark[01-16]`, `user@host:port`, `a,b`, `local`."""
+
+import itertools
+import math
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from worker.errors import InputError
+
+LOCAL = "local"
+MAX_HOSTS = 1024
+
+_SEPARATED = re.compile(r"(?:[^,\[]|\[[^\]]*\]?)+")
+_RANGES = re.compile(r"\[([\d\s,-]+)\]", re.ASCII)
+_RANGE = re.compile(r"\s*(\d{1,9})\s*(?:-\s*(\d{1,9})\s*)?")
+_HOST = re.compile(
+    r"(?:(?P<user>[^\s-]\S*)@)?(?:\[(?P<v6>[0-9a-fA-F:.%\w]*:\S*)\]|(?P<name>\w[\w.+-]*))(?::(?P<port>\d{1,5}))?"
+)
+
+
+@dataclass(frozen=True)
+class Host:
+    name: str
+    user: str | None = None
+    port: int | None = None
+
+    @classmethod
+    def parse(cls, text: str) -> "Host":
+        match = _HOST.fullmatch(text)
+        if not match or not 0 < int(match["port"] or 22) < 65536:
+            raise InputError(f"{text!r} is not a host; write an SSH alias, user@host:port, a range or local")
+        return cls(match["v6"] or match["name"], match["user"], int(match["port"]) if match["port"] else None)
+
+
+def expand_hosts(patterns: Iterable[str]) -> list[str]:
+    hosts: list[str] = []
+    for pattern in patterns:
+        for part in filter(None, map(str.strip, _SEPARATED.findall(pattern))):
+            hosts += _expand(part, room=MAX_HOSTS - len(hosts))
+    for host in hosts:
+        Host.parse(host)
+    return [LOCAL if host.lower() == LOCAL else host for host in hosts]
+
+
+def _expand(pattern: str, room: int) -> list[str]:
+    pieces = _RANGES.split(pattern)
+    choices = [_numbers(piece, pattern) if index % 2 else [piece] for index, piece in enumerate(pieces)]
+    if math.prod(map(len, choices)) > room:
+        raise _too_many(pattern)
+    return ["".join(parts) for parts in itertools.product(*choices)]
+
+
+def _numbers(ranges: str, pattern: str) -> list[str]:
+    numbers: list[str] = []
+    for text in ranges.split(","):
+        if not (match := _RANGE.fullmatch(text)) or int(last := match[2] or match[1]) < int(
+            first := match[1]
+        ):
+            raise InputError(f"{pattern!r} has a bad range; write it from low to high, as in spark[01-16]")
+        if len(numbers) + int(last) - int(first) >= MAX_HOSTS:
+            raise _too_many(pattern)
+        numbers += [f"{number:0{len(first)}}" for number in range(int(first), int(last) + 1)]
+    return numbers
+
+
+def _too_many(pattern: str) -> InputError:
+    return InputError(f"{pattern!r} makes more than {MAX_HOSTS:,} hosts")

@@ -1,0 +1,1 @@
+"""Samples turned into series."""

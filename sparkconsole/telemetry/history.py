@@ -1,0 +1,30 @@
+"""A node's recent samples, on the console's clock."""
+
+import bisect
+import time
+from collections import deque
+
+from worker.protocol import Report, Sample
+
+KEPT_SAMPLES = 900
+STALE_S = 3.5
+
+
+class History:
+    def __init__(self) -> None:
+        self._times: deque[float] = deque(maxlen=KEPT_SAMPLES)
+        self._samples: deque[Sample] = deque(maxlen=KEPT_SAMPLES)
+
+    def add(self, report: Report) -> None:
+        """Places samples by their age, so the node's clock may be wrong by any amount."""
+        now = time.monotonic()
+        for sample in report.samples:
+            at = now - (report.now - sample.at)
+            if not self._times or at > self._times[-1]:
+                self._times.append(at)
+                self._samples.append(sample)
+
+    def at(self, moment: float) -> Sample | None:
+        """The last sample before `moment`, unless the node had fallen silent by then."""
+        index = bisect.bisect_right(self._times, moment) - 1
+        return self._samples[index] if index >= 0 and moment - self._times[index] <= STALE_S else None

@@ -1,0 +1,39 @@
+"""Numbers as people read them. Unknown is a dash."""
+
+from worker.protocol import Progress
+
+UNKNOWN = "-"
+
+
+def number(value: float | None, unit: str = "") -> str:
+    if value is None:
+        return UNKNOWN
+    return (f"{value:.1f}" if 0 < abs(value) < 99.95 and value != int(value) else f"{value:,.0f}") + unit
+
+
+def scaled(value: float | None, unit: str = "") -> str:
+    """With a decimal prefix: `3.2 Gb/s`, `724 MB`, `16.4k`."""
+    if value is None:
+        return UNKNOWN
+    power = next((power for power in range(4) if abs(value) < 999.5 * 1000**power), 4)
+    prefix = ("", "k", "M", "G", "T")[power]
+    return number(value / 1000**power, f" {prefix}{unit}" if unit else prefix)
+
+
+def duration(seconds: float) -> str:
+    minutes, seconds = divmod(max(0, round(seconds)), 60)
+    hours, minutes = divmod(minutes, 60)
+    if hours:
+        return f"{hours}h{minutes:02}m"
+    return f"{minutes}m{seconds:02}s" if minutes else f"{seconds}s"
+
+
+def progress_detail(progress: Progress) -> str:
+    if progress.total_bytes is None or progress.done_bytes is None:
+        return "" if progress.fraction is None else f"{progress.fraction:.0%}"
+    detail = f"{scaled(progress.done_bytes, 'B')} of {scaled(progress.total_bytes, 'B')}"
+    if rate := progress.bytes_per_s:
+        detail += (
+            f" · {scaled(rate, 'B/s')} · {duration((progress.total_bytes - progress.done_bytes) / rate)} left"
+        )
+    return detail
