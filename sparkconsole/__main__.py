@@ -1,0 +1,3 @@
+from sparkconsole.cli import main
+
+main()

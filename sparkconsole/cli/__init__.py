@@ -1,0 +1,25 @@
+"""The commands. Each imports what it needs when it runs, so that `--help` answers at once."""
+
+import os
+import sys
+
+from sparkconsole.cli.app import app, with_default_command
+from sparkconsole.text import printable
+from worker.errors import InputError, SparkError
+
+
+def main() -> None:
+    arguments = sys.argv[1:]
+    flags = arguments[: arguments.index("--")] if "--" in arguments else arguments
+    try:
+        app(with_default_command(arguments), prog_name="sparkconsole")
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(1)
+    except Exception as error:
+        if "--debug" in flags:
+            raise
+        is_explained = isinstance(error, SparkError | OSError)
+        message = str(error) if is_explained else f"unexpected {error!r}; --debug shows where"
+        print(f"error: {printable(message)}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)

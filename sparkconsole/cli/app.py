@@ -1,0 +1,164 @@
+"""The command line's grammar."""
+
+from typing import Annotated
+
+import typer
+
+app = typer.Typer(
+    help="Turns DGX Sparks, a server or a laptop into an LLM service. Without a command, opens the console.",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["--help", "-h"]},
+)
+
+LayoutName = Annotated[
+    str | None,
+    typer.Argument(
+        metavar="[LAYOUT]", help="A path or a name. Left out: the one that is running, or was last."
+    ),
+]
+Settings = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a key of the layout.")
+]
+Hosts = Annotated[str | None, typer.Option(metavar="A,B", help="Use these hosts.")]
+Reset = Annotated[bool, typer.Option("--reset", help="Drop the overrides that an earlier `up` remembered.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Yes = Annotated[
+    bool, typer.Option("--yes", "-y", help="Answer confirmations with yes. Never trusts a host key.")
+]
+
+
+def _overrides(settings: list[str] | None, hosts: str | None, reset: bool = False) -> list[str] | None:
+    """None stands for the remembered ones."""
+    overrides = [*([f"cluster.hosts={hosts}"] if hosts is not None else []), *(settings or [])]
+    return overrides if overrides or reset else None
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(version("sparkconsole"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    debug: Annotated[bool, typer.Option("--debug", help="Show a traceback with an error.")] = False,
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_print_version)
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def console(
+    layout: LayoutName = None,
+    settings: Settings = None,
+    hosts: Hosts = None,
+    reset: Reset = False,
+    read_only: Annotated[
+        bool, typer.Option("--read-only", help="Remove every action that changes something.")
+    ] = False,
+) -> None:
+    """Open the console. With no terminal: start, print one answer and stop."""
+    from sparkconsole.cli import console
+
+    console.open_console(layout, _overrides(settings, hosts, reset), read_only)
+
+
+@app.command()
+def up(
+    layout: LayoutName = None,
+    settings: Settings = None,
+    hosts: Hosts = None,
+    reset: Reset = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Print each node's command; contact nothing.")
+    ] = False,
+    as_json: Json = False,
+    yes: Yes = False,
+) -> None:
+    """Start a layout, and return once it serves."""
+    from sparkconsole.cli import lifecycle
+
+    if dry_run:
+        lifecycle.dry_run(layout, _overrides(settings, hosts, reset), as_json)
+    else:
+        lifecycle.up(layout, _overrides(settings, hosts, reset), as_json, yes)
+
+
+@app.command()
+def down(layout: LayoutName = None, settings: Settings = None, hosts: Hosts = None) -> None:
+    """Stop a layout, and confirm it on every node."""
+    from sparkconsole.cli import lifecycle
+
+    lifecycle.down(layout, _overrides(settings, hosts))
+
+
+@app.command()
+def status(
+    layout: LayoutName = None, settings: Settings = None, hosts: Hosts = None, as_json: Json = False
+) -> None:
+    """Print one reading."""
+    from sparkconsole.cli import observing
+
+    observing.status(layout, _overrides(settings, hosts), as_json)
+
+
+@app.command()
+def chat(
+    layout: Annotated[str, typer.Argument(metavar="LAYOUT", help="A path or a name.")],
+    prompt: Annotated[
+        str | None, typer.Argument(metavar="[PROMPT]", help="Left out: read from standard input.")
+    ] = None,
+    temperature: Annotated[
+        float | None, typer.Option(min=0, help="0 always picks the likeliest token.")
+    ] = None,
+    max_tokens: Annotated[int | None, typer.Option(min=1, help="Cut the answer off there.")] = None,
+    settings: Settings = None,
+    hosts: Hosts = None,
+) -> None:
+    """Stream one answer to stdout, and its speed to stderr."""
+    from sparkconsole.cli import chat
+
+    chat.chat(layout, _overrides(settings, hosts), prompt, temperature, max_tokens)
+
+
+@app.command()
+def logs(
+    layout: LayoutName = None,
+    node: Annotated[str | None, typer.Option(metavar="HOST", help="Only this node's.")] = None,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing new lines.")] = False,
+    settings: Settings = None,
+    hosts: Hosts = None,
+) -> None:
+    """Print the engine's and the agents' logs."""
+    from sparkconsole.cli import observing
+
+    observing.logs(layout, _overrides(settings, hosts), node, follow)
+
+
+@app.command()
+def layouts(as_json: Json = False) -> None:
+    """List the layouts."""
+    from sparkconsole.cli import listing
+
+    listing.layouts(as_json)
+
+
+def command_names() -> list[str]:
+    return [
+        command.name or command.callback.__name__ for command in app.registered_commands if command.callback
+    ]
+
+
+def with_default_command(arguments: list[str]) -> list[str]:
+    """`sparkconsole [LAYOUT]` means `sparkconsole console [LAYOUT]`, and `--debug` may stand anywhere."""
+    end = arguments.index("--") if "--" in arguments else len(arguments)
+    arguments = [argument for argument in arguments[:end] if argument != "--debug"] + arguments[end:]
+    if arguments[:1] and arguments[0] in (*command_names(), "--help", "-h", "--version"):
+        return arguments
+    return ["console", *arguments]

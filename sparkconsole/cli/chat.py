@@ -1,0 +1,50 @@
+"""`chat`."""
+
+import sys
+from typing import Any
+
+from sparkconsole.cli.terminal import Terminal, run, tell
+from sparkconsole.client import Speed
+from sparkconsole.cluster.cluster import Cluster
+from sparkconsole.layout.memory import choose_to_observe
+from sparkconsole.text import printable
+from worker.errors import InputError
+
+
+def chat(
+    layout: str,
+    overrides: list[str] | None,
+    prompt: str | None,
+    temperature: float | None,
+    max_tokens: int | None,
+) -> None:
+    choice = choose_to_observe(layout, overrides)
+    question = _read_prompt() if prompt in (None, "-") else prompt
+    if not question or not question.strip():
+        raise InputError("the prompt is empty; give it as an argument or on standard input")
+
+    async def work() -> None:
+        async with Cluster(choice, Terminal()) as cluster:
+            await cluster.refresh()
+            await print_answer(cluster, question, temperature=temperature, max_tokens=max_tokens)
+
+    run(work())
+
+
+async def print_answer(cluster: Cluster, prompt: str, **settings: Any) -> None:
+    speed = Speed()
+    try:
+        async for delta in cluster.chat([{"role": "user", "content": prompt}], speed, **settings):
+            stream = sys.stderr if delta.is_reasoning else sys.stdout
+            print(printable(delta.text) if stream.isatty() else delta.text, end="", file=stream, flush=True)
+    finally:
+        if speed.tokens:
+            print(flush=True)
+    tell(str(speed))
+
+
+def _read_prompt() -> str:
+    if sys.stdin.isatty():
+        tell("Type the prompt, then Enter.")
+        return sys.stdin.readline().strip()
+    return sys.stdin.buffer.read().decode("utf-8-sig", errors="replace").strip()

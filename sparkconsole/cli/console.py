@@ -1,0 +1,47 @@
+"""`sparkconsole [LAYOUT]`."""
+
+import asyncio
+import difflib
+import sys
+
+from sparkconsole.cli.app import command_names
+from sparkconsole.cli.chat import print_answer
+from sparkconsole.cli.lifecycle import start
+from sparkconsole.cli.terminal import Terminal, run, tell
+from sparkconsole.cluster.cluster import Cluster
+from sparkconsole.layout.catalogue import UnknownLayoutError
+from sparkconsole.layout.memory import Choice, choose_for_console
+from worker.errors import InputError
+
+SAMPLE_PROMPT = "In two sentences, why is the sky blue?"
+
+
+def open_console(layout: str | None, overrides: list[str] | None, read_only: bool) -> None:
+    try:
+        choice = choose_for_console(layout, overrides)
+    except UnknownLayoutError as error:
+        if near := difflib.get_close_matches(layout or "", command_names(), n=1, cutoff=0.75):
+            raise InputError(
+                f"there is no command or layout named {layout!r}; did you mean {near[0]}?"
+            ) from error
+        raise
+    if sys.stdin.isatty() and sys.stdout.isatty():
+        from sparkconsole.tui.app import ConsoleApp
+
+        ConsoleApp(choice, read_only).run()
+    elif read_only:
+        raise InputError("--read-only needs a terminal; `sparkconsole status` prints one reading without")
+    else:
+        run(_answer_once(choice))
+
+
+async def _answer_once(choice: Choice) -> None:
+    """Leaves the cluster as it found it."""
+    tell(f"There is no terminal, so {choice.name} answers one question: {SAMPLE_PROMPT}")
+    async with Cluster(choice, terminal := Terminal()) as cluster:
+        is_new = await start(cluster, terminal)
+        try:
+            await print_answer(cluster, SAMPLE_PROMPT, temperature=0, max_tokens=128)
+        finally:
+            if is_new:
+                await asyncio.shield(cluster.down())

@@ -1,0 +1,69 @@
+"""`up` and `down`."""
+
+import shlex
+
+from sparkconsole.cli.terminal import Terminal, print_json, run, tell
+from sparkconsole.cluster.cluster import Cluster
+from sparkconsole.layout.memory import choose_to_observe, choose_to_start
+
+
+async def start(cluster: Cluster, terminal: Terminal) -> bool:
+    is_new = await terminal.showing(
+        lambda: [(node.host, node.progress) for node in cluster.reading().nodes], cluster.up()
+    )
+    for notice in cluster.reading().notices:
+        tell(f"note: {notice}")
+    return is_new
+
+
+def up(layout: str | None, overrides: list[str] | None, as_json: bool, yes: bool) -> None:
+    choice = choose_to_start(layout, overrides)
+    if overrides is None and choice.overrides:
+        keys = ", ".join(override.partition("=")[0] for override in choice.overrides)
+        tell(f"note: using the remembered {keys}; --reset drops them")
+
+    async def work() -> None:
+        async with Cluster(choice, terminal := Terminal(yes)) as cluster:
+            is_new = await start(cluster, terminal)
+            reading = cluster.reading()
+        if as_json:
+            print_json(reading.as_json())
+            return
+        state = "serving" if is_new else "already serving"
+        print(f"{choice.name} is {state} {choice.layout.served_name} at {reading.endpoint}")
+        if reading.api_key:
+            print(f"API key: {reading.api_key}")
+
+    run(work())
+
+
+def dry_run(layout: str | None, overrides: list[str] | None, as_json: bool) -> None:
+    async def work() -> None:
+        async with Cluster(choose_to_start(layout, overrides)) as cluster:
+            commands = cluster.dry_run()
+        if as_json:
+            nodes = [
+                {"host": host, "argv": command.argv, "env": command.env} for host, command in commands.items()
+            ]
+            print_json({"nodes": nodes})
+            return
+        for host, command in commands.items():
+            variables = [f"{name}={shlex.quote(value)}" for name, value in command.env.items()]
+            print(f"# {host}\n{' '.join([*variables, shlex.join(command.argv)])}")
+
+    run(work())
+
+
+def down(layout: str | None, overrides: list[str] | None) -> None:
+    async def work() -> None:
+        async with Cluster(choose_to_observe(layout, overrides), Terminal()) as cluster:
+            was_running = await cluster.down()
+            reading = cluster.reading()
+        if was_running:
+            print(
+                f"{reading.layout} is stopped, confirmed on {', '.join(node.host for node in reading.nodes)}"
+            )
+        else:
+            print(f"{reading.layout} is not running" + (f" ({reading.reason})" if reading.reason else ""))
+
+    run(work())

@@ -1,0 +1,93 @@
+"""`status` and `logs`."""
+
+import asyncio
+
+import typer
+
+from sparkconsole.cli.terminal import Terminal, print_json, print_table, run
+from sparkconsole.cluster.cluster import Cluster
+from sparkconsole.cluster.logs import LogReader
+from sparkconsole.cluster.nodes import raise_all
+from sparkconsole.cluster.reading import Reading
+from sparkconsole.layout.memory import choose_to_observe
+from sparkconsole.text import printable
+from sparkconsole.units import number, progress_detail, scaled
+from worker.errors import InputError
+
+FOLLOW_INTERVAL_S = 0.5
+
+
+def status(layout: str | None, overrides: list[str] | None, as_json: bool) -> None:
+    async def read() -> Reading:
+        async with Cluster(choose_to_observe(layout, overrides), Terminal()) as cluster:
+            return await cluster.refresh()
+
+    reading = run(read())
+    if as_json:
+        print_json(reading.as_json())
+    else:
+        _print_reading(reading)
+    if reading.state in ("failed", "stalled"):
+        raise typer.Exit(1)
+
+
+def _print_reading(reading: Reading) -> None:
+    engine, launch = reading.engine, reading.launch
+    facts = {
+        "layout": reading.layout,
+        "state": reading.state,
+        "reason": reading.reason,
+        "model": launch and f"{launch.model} ({launch.summary})",
+        "endpoint": reading.endpoint,
+        "API key": reading.api_key,
+        "note": "; ".join(reading.notices),
+    }
+    if reading.state == "serving":
+        facts["tokens/s"] = (
+            f"{number(engine.decode_tokens_per_s)} decode, {number(engine.prefill_tokens_per_s)} prefill"
+        )
+        facts["KV cache"] = f"{number(engine.kv_used_tokens)} of {number(engine.kv_capacity_tokens)} tokens"
+    for label, value in facts.items():
+        if value:
+            print(f"{label:9} {printable(value)}")
+    if reading.state == "stopped":
+        return
+    print()
+    print_table(
+        ["node", "state", "shard", "memory", "CPU", "power", "link out", "link in"],
+        (
+            [
+                node.host,
+                node.state or "unreachable",
+                f"{node.progress.phase} {progress_detail(node.progress)}"
+                if node.progress
+                else node.shard or "-",
+                scaled(node.sample.memory_used_bytes, "B"),
+                number(node.sample.cpu_percent, "%"),
+                number(node.sample.power_w, " W"),
+                scaled(node.sample.link_tx_bits_per_s, "b/s"),
+                scaled(node.sample.link_rx_bits_per_s, "b/s"),
+            ]
+            for node in reading.nodes
+        ),
+    )
+
+
+def logs(layout: str | None, overrides: list[str] | None, only: str | None, follow: bool) -> None:
+    async def work() -> None:
+        async with Cluster(choose_to_observe(layout, overrides), Terminal()) as cluster:
+            nodes = [node for node in cluster.nodes if only in (None, node.name)]
+            if not nodes:
+                names = ", ".join(node.name for node in cluster.nodes)
+                raise InputError(f"--node {only}: {cluster.choice.name} has no such node; it has {names}")
+            reader, width = LogReader(nodes), max(len(node.name) for node in nodes)
+            while True:
+                await cluster.refresh()
+                for line in await reader.read():
+                    print(printable(f"{line.node:{width}} | {line.text}"), flush=True)
+                if not follow:
+                    raise_all([node.error.within(node.name) for node in nodes if node.error])
+                    return
+                await asyncio.sleep(FOLLOW_INTERVAL_S)
+
+    run(work())

@@ -1,0 +1,124 @@
+"""What the commands share: questions, progress and tables on a plain terminal."""
+
+import asyncio
+import getpass
+import json
+import signal
+import sys
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from rich.console import Console
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from sparkconsole.cluster.prompter import Prompter
+from sparkconsole.text import printable
+from sparkconsole.units import progress_detail
+from worker.protocol import Progress
+
+T = TypeVar("T")
+Rows = Callable[[], Sequence[tuple[str, Progress | None]]]
+
+
+def run(work: Coroutine[Any, Any, T]) -> T:
+    """SIGTERM and a closed terminal act like Ctrl-C, which lets `work` undo what it has begun."""
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, lambda *_: signal.raise_signal(signal.SIGINT))
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    return asyncio.run(work)
+
+
+def tell(text: str) -> None:
+    print(printable(text), file=sys.stderr, flush=True)
+
+
+def print_json(content: object) -> None:
+    print(json.dumps(content, indent=2))
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    table = Table(*header, box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    Console(width=None if sys.stdout.isatty() else 1000).print(table)
+
+
+class Terminal(Prompter):
+    def __init__(self, yes: bool = False) -> None:
+        self._yes = yes
+        self._live: Live | None = None
+
+    async def confirm(self, question: str) -> bool:
+        return self._yes or await self.trust(question)
+
+    async def trust(self, question: str) -> bool:
+        if not sys.stdin.isatty():
+            return False
+        with self._listening():
+            print(f"{printable(question)} [y/N] ", end="", file=sys.stderr, flush=True)
+            return sys.stdin.readline().strip().lower() in ("y", "yes")
+
+    async def secret(self, question: str) -> str | None:
+        if not sys.stdin.isatty():
+            return None
+        with self._listening():
+            try:
+                return getpass.getpass(f"{printable(question)}: ")
+            except EOFError:
+                return None
+
+    async def showing(self, rows: Rows, work: Awaitable[T]) -> T:
+        """Bars on a terminal; elsewhere, a line for each phase and each further quarter of it."""
+        console = Console(stderr=True)
+        drawing = asyncio.create_task(self._draw(rows, console) if console.is_terminal else _narrate(rows))
+        try:
+            return await work
+        finally:
+            drawing.cancel()
+            await asyncio.wait([drawing])
+
+    async def _draw(self, rows: Rows, console: Console) -> None:
+        with Live(console=console, auto_refresh=False, transient=True) as self._live:
+            try:
+                while True:
+                    self._live.update(_bars(rows()), refresh=True)
+                    await asyncio.sleep(0.1)
+            finally:
+                self._live = None
+
+    @contextmanager
+    def _listening(self) -> Iterator[None]:
+        """Clears the bars, and lets Ctrl-C break into the wait for an answer."""
+        if self._live:
+            self._live.update("", refresh=True)
+        handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGINT, handler)
+
+
+def _bars(rows: Sequence[tuple[str, Progress | None]]) -> Table:
+    table = Table.grid(padding=(0, 2))
+    for name, progress in rows:
+        if progress:
+            bar = ProgressBar(
+                total=None if progress.fraction is None else 1, completed=progress.fraction or 0, width=20
+            )
+            table.add_row(Text(printable(name)), bar, Text(f"{progress.phase}  {progress_detail(progress)}"))
+    return table
+
+
+async def _narrate(rows: Rows) -> None:
+    told: dict[str, tuple[str, int]] = {}
+    while True:
+        for name, progress in rows():
+            if progress and told.get(name) != (stage := (progress.phase, int(4 * (progress.fraction or 0)))):
+                told[name] = stage
+                tell(f"{name}: {progress.phase} {progress_detail(progress)}".rstrip())
+        await asyncio.sleep(0.1)

@@ -1,0 +1,1 @@
+"""Widgets that draw a reading. None of them contacts a node."""
