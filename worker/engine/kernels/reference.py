@@ -70,3 +70,14 @@ class Kernels:
             enable_gqa=True,
         )
         return attended[0].transpose(0, 1).flatten(1).to(cache.dtype)
+
+    # What layers call. A tuned kernel does each in one go, since a call costs as much as a small kernel.
+
+    def norm_linear(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float, packed: Tensor) -> Tensor:
+        return self.linear(self.add_norm(x, residual, weight, eps), packed)
+
+    def swiglu_linear(self, gate_and_up: Tensor, packed: Tensor) -> Tensor:
+        return self.linear(self.swiglu(gate_and_up), packed)
+
+    def rotary_attention(self, qkv: Tensor, rotation: Tensor, cache: Tensor, batch: Batch) -> Tensor:
+        return self.attend(self.rotate_and_cache(qkv, rotation, cache, batch), cache, batch)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from worker.engine.layers.context import LayerContext
+from worker.engine.layers.norm import RmsNorm
 
 
 class Projection(NamedTuple):
@@ -25,8 +26,9 @@ class OutputSplitLinear:
         if bias:
             self._bias = torch.cat([context.read(f"{name}.bias", (size,), own) for name, size, own in parts])
 
-    def __call__(self, x: Tensor) -> Tensor:
-        out = self._kernels.linear(x, self._weight)
+    def after_norm(self, norm: RmsNorm, x: Tensor, residual: Tensor) -> Tensor:
+        """Adds `x` to `residual` in place, and projects the norm of the sum."""
+        out = self._kernels.norm_linear(x, residual, norm.weight, norm.eps, self._weight)
         return out if self._bias is None else out.add_(self._bias)
 
 
@@ -42,5 +44,11 @@ class InputSplitLinear:
         self._bias = context.read(f"{name}.bias", shape[:1]).clone() if bias else None
 
     def __call__(self, x: Tensor) -> Tensor:
-        out = self._group.all_reduce(self._kernels.linear(x, self._weight))
+        return self._summed(self._kernels.linear(x, self._weight))
+
+    def after_swiglu(self, gate_and_up: Tensor) -> Tensor:
+        return self._summed(self._kernels.swiglu_linear(gate_and_up, self._weight))
+
+    def _summed(self, part: Tensor) -> Tensor:
+        out = self._group.all_reduce(part)
         return out if self._bias is None else out.add_(self._bias)

@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from worker.engine.layers.context import LayerContext
+from worker.engine.layers.norm import RmsNorm
 
 
 class Vocabulary:
@@ -19,6 +20,7 @@ class Vocabulary:
         nearest = rows.clamp(0, len(self._own) - 1)
         return self._group.all_reduce(self._kernels.embed(nearest, self._weight) * (rows == nearest)[:, None])
 
-    def logits(self, x: Tensor) -> Tensor:
+    def logits(self, norm: RmsNorm, x: Tensor, residual: Tensor) -> Tensor:
         """Whole on the stage's first rank, which is the one that samples."""
-        return self._group.gather_columns(self._kernels.linear(x, self._weight), self._size)
+        own = self._kernels.norm_linear(x, residual, norm.weight, norm.eps, self._weight)
+        return self._group.gather_columns(own, self._size)

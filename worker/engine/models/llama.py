@@ -9,7 +9,7 @@ from worker.engine.batch import Batch, NamedTensors
 from worker.engine.layers.attention import GroupedQueryAttention
 from worker.engine.layers.context import LayerContext
 from worker.engine.layers.mlp import GatedMlp
-from worker.engine.layers.norm import AddNorm
+from worker.engine.layers.norm import RmsNorm
 from worker.engine.layers.rotary import Rotary
 from worker.engine.layers.vocabulary import Vocabulary
 
@@ -17,27 +17,28 @@ EMBEDDING = "model.embed_tokens"
 
 
 class LlamaLayer:
+    """Each block adds its input to `residual`, and returns its output for the next block to add."""
+
     def __init__(self, context: LayerContext, name: str) -> None:
-        self.attention_norm = AddNorm(context, f"{name}.input_layernorm")
-        self.attention = GroupedQueryAttention(context, f"{name}.self_attn")
-        self.mlp_norm = AddNorm(context, f"{name}.post_attention_layernorm")
-        self.mlp = GatedMlp(context, f"{name}.mlp")
+        self.attention = GroupedQueryAttention(
+            context, f"{name}.self_attn", RmsNorm(context, f"{name}.input_layernorm")
+        )
+        self.mlp = GatedMlp(context, f"{name}.mlp", RmsNorm(context, f"{name}.post_attention_layernorm"))
 
     def __call__(self, x: Tensor, residual: Tensor, rotation: Tensor, cache: Tensor, batch: Batch) -> Tensor:
-        x = self.attention(self.attention_norm(x, residual), rotation, cache, batch)
-        return self.mlp(self.mlp_norm(x, residual))
+        return self.mlp(self.attention(x, residual, rotation, cache, batch), residual)
 
 
 class LlamaHead:
     def __init__(self, context: LayerContext, embedding: Vocabulary | None) -> None:
-        self.norm = AddNorm(context, "model.norm")
+        self.norm = RmsNorm(context, "model.norm")
         if context.shape.tie_word_embeddings:
             self.vocabulary = embedding or Vocabulary(context, EMBEDDING)
         else:
             self.vocabulary = Vocabulary(context, "lm_head")
 
     def __call__(self, x: Tensor, residual: Tensor) -> Tensor:
-        return self.vocabulary.logits(self.norm(x, residual))
+        return self.vocabulary.logits(self.norm, x, residual)
 
 
 class Llama:

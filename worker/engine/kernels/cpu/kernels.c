@@ -51,3 +51,28 @@ void add_norm(bf16 *out, const bf16 *x, bf16 *residual, const bf16 *weight, int6
         for (int64_t i = 0; i < width; i++) out[r * width + i] = narrow(widen(sums[i]) * scale * widen(weight[i]));
     }
 }
+
+// Pairs of the kernels above in one call, for a few rows: what passes between the two is on the stack.
+
+int norm_linear(bf16 *out, const bf16 *x, bf16 *residual, const bf16 *norm_weight, const bf16 *weight,
+                int64_t rows, int64_t outputs, int64_t width, float eps) {
+    bf16 normed[rows * width];
+    add_norm(normed, x, residual, norm_weight, rows, width, eps);
+    return linear(out, normed, weight, rows, outputs, width);
+}
+
+int swiglu_linear(bf16 *out, const bf16 *gate_and_up, const bf16 *weight, int64_t rows, int64_t outputs,
+                  int64_t width) {
+    bf16 gated[rows * width];
+    swiglu(gated, gate_and_up, rows, width);
+    return linear(out, gated, weight, rows, outputs, width);
+}
+
+void rotary_attention(bf16 *out, const bf16 *qkv, const float *rotations, bf16 *keys, bf16 *values,
+                      const int64_t *slots, const int64_t *page_table, const int64_t *owners,
+                      const int64_t *positions, int64_t table_width, int64_t rows, int64_t heads,
+                      int64_t kv_heads, int64_t dim) {
+    bf16 queries[rows * heads * dim];
+    rotate_and_cache(queries, qkv, rotations, keys, values, slots, rows, heads, kv_heads, dim);
+    attend(out, queries, keys, values, page_table, owners, positions, table_width, rows, heads, kv_heads, dim);
+}

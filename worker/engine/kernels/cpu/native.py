@@ -22,6 +22,9 @@ _SIGNATURES = {
     "add_norm": _POINTER * 4 + _INTEGER * 2 + [ctypes.c_float],
     "rotate_and_cache": _POINTER * 6 + _INTEGER * 4,
     "attend": _POINTER * 7 + _INTEGER * 5,
+    "norm_linear": _POINTER * 5 + _INTEGER * 3 + [ctypes.c_float],
+    "swiglu_linear": _POINTER * 3 + _INTEGER * 3,
+    "rotary_attention": _POINTER * 9 + _INTEGER * 5,
 }
 
 
@@ -98,6 +101,46 @@ class NativeKernels(Kernels):
                     self._attend_paged(queries[span.rows], cache, batch.page_table, owners, positions)
                 )
         return torch.cat(parts)
+
+    def norm_linear(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float, packed: Tensor) -> Tensor:
+        rows = x.shape[0]
+        if not 0 < rows <= FEW_ROWS:
+            return super().norm_linear(x, residual, weight, eps, packed)
+        outputs, width = packed.shape
+        out = x.new_empty(rows, outputs)
+        pointers = (out.data_ptr(), x.data_ptr(), residual.data_ptr(), weight.data_ptr(), packed.data_ptr())
+        if not self._library.norm_linear(*pointers, rows, outputs, width, eps):
+            raise MemoryError
+        return out
+
+    def swiglu_linear(self, gate_and_up: Tensor, packed: Tensor) -> Tensor:
+        rows = gate_and_up.shape[0]
+        if not 0 < rows <= FEW_ROWS:
+            return super().swiglu_linear(gate_and_up, packed)
+        outputs, width = packed.shape
+        out = gate_and_up.new_empty(rows, outputs)
+        pointers = (out.data_ptr(), gate_and_up.data_ptr(), packed.data_ptr())
+        if not self._library.swiglu_linear(*pointers, rows, outputs, width):
+            raise MemoryError
+        return out
+
+    def rotary_attention(self, qkv: Tensor, rotation: Tensor, cache: Tensor, batch: Batch) -> Tensor:
+        rows, width = qkv.shape
+        if rows > FEW_ROWS:
+            return super().rotary_attention(qkv, rotation, cache, batch)
+        _, _, num_kv_heads, _, head_dim = cache.shape
+        num_heads = width // head_dim - 2 * num_kv_heads
+        out = qkv.new_empty(rows, num_heads * head_dim)
+        tensors = (out.data_ptr(), qkv.data_ptr(), rotation.data_ptr(), *_keys_and_values(cache))
+        indices = (
+            batch.slots.data_ptr(),
+            batch.page_table.data_ptr(),
+            batch.owners.data_ptr(),
+            batch.positions.data_ptr(),
+        )
+        sizes = (batch.page_table.shape[1], rows, num_heads, num_kv_heads, head_dim)
+        self._library.rotary_attention(*tensors, *indices, *sizes)
+        return out
 
     def _attend_paged(
         self, queries: Tensor, cache: Tensor, page_table: Tensor, owners: Tensor, positions: Tensor
