@@ -14,8 +14,11 @@ MAX_HOSTS = 1024
 _SEPARATED = re.compile(r"(?:[^,\[]|\[[^\]]*\]?)+")
 _RANGES = re.compile(r"\[([\d\s,-]+)\]", re.ASCII)
 _RANGE = re.compile(r"\s*(\d{1,9})\s*(?:-\s*(\d{1,9})\s*)?")
+# A name may end up in the user's ProxyCommand, so nothing that a shell would act on is let through.
 _HOST = re.compile(
-    r"(?:(?P<user>[^\s-]\S*)@)?(?:\[(?P<v6>[0-9a-fA-F:.%\w]*:\S*)\]|(?P<name>\w[\w.+-]*))(?::(?P<port>\d{1,5}))?"
+    r"(?:(?P<user>\w[\w.@+-]*)@)?"
+    r"(?:\[(?P<v6>[0-9a-fA-F]*:[\w:.%]*)\]|(?P<name>\w[\w.+-]*))"
+    r"(?::(?P<port>[0-9]{1,5}))?"
 )
 
 

@@ -59,5 +59,7 @@ class Follower(Run):
     async def _expect_beats(self) -> None:
         while time.monotonic() < self._deadline:
             await asyncio.sleep(self.timing.beat_s)
+        if not self._reported:
+            raise SparkError("the launch was never committed, or its head node cannot reach this one")
         head = self.launch.nodes[0].name
         raise FailedError(Failure(node=head, message=f"{self.name} no longer hears from it, the head node"))

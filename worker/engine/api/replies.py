@@ -18,6 +18,7 @@ class Piece:
     """More of an answer. The last piece has a finish reason."""
 
     text: str
+    token_ids: list[int]
     completion_tokens: int
     finish_reason: str | None
 
@@ -31,7 +32,9 @@ class CompletionReply:
     id_prefix = "cmpl"
     whole_kind = chunk_kind = "text_completion"
 
-    def __init__(self, model: str, prompt_tokens: int, pieces: AsyncGenerator[Piece]) -> None:
+    def __init__(
+        self, model: str, prompt_tokens: int, pieces: AsyncGenerator[Piece], with_token_ids: bool
+    ) -> None:
         self._header = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
             "created": int(time.time()),
@@ -39,10 +42,11 @@ class CompletionReply:
         }
         self._prompt_tokens = prompt_tokens
         self._pieces = pieces
+        self._with_token_ids = with_token_ids
 
     async def whole(self) -> Json:
         pieces = [piece async for piece in self._pieces]
-        choice = _choice(self._whole_content("".join(piece.text for piece in pieces)), pieces[-1])
+        choice = self._choice(self._whole_content("".join(piece.text for piece in pieces)), pieces)
         return {
             **self._header,
             "object": self.whole_kind,
@@ -57,7 +61,9 @@ class CompletionReply:
         try:
             async with aclosing(self._pieces):
                 async for piece in self._pieces:
-                    yield _event({**header, "choices": [_choice(self._delta(piece.text, is_first), piece)]})
+                    yield _event(
+                        {**header, "choices": [self._choice(self._delta(piece.text, is_first), [piece])]}
+                    )
                     is_first = False
             if include_usage:
                 yield _event({**header, "choices": [], "usage": self._usage(piece)})
@@ -70,6 +76,12 @@ class CompletionReply:
 
     def _delta(self, text: str, is_first: bool) -> Json:
         return {"text": text}
+
+    def _choice(self, content: Json, pieces: list[Piece]) -> Json:
+        choice = {"index": 0, **content, "logprobs": None, "finish_reason": pieces[-1].finish_reason}
+        if self._with_token_ids:
+            choice["token_ids"] = [token for piece in pieces for token in piece.token_ids]
+        return choice
 
     def _usage(self, last: Piece) -> Json:
         return {
@@ -89,10 +101,6 @@ class ChatReply(CompletionReply):
 
     def _delta(self, text: str, is_first: bool) -> Json:
         return {"delta": {"role": "assistant", "content": text} if is_first else {"content": text}}
-
-
-def _choice(content: Json, piece: Piece) -> Json:
-    return {"index": 0, **content, "logprobs": None, "finish_reason": piece.finish_reason}
 
 
 def _event(content: Json) -> str:

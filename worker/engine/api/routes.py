@@ -54,16 +54,25 @@ def create_app(service: Service, api_key: str | None) -> FastAPI:
         prompt = body.prompt
         if isinstance(prompt, str):
             prompt = await asyncio.to_thread(service.tokenizer.encode, prompt)
-        return await _send(
-            request, CompletionReply(service.name, len(prompt), service.answer(prompt, body)), body
-        )
+        return await answer(request, body, prompt, CompletionReply)
 
     @v1.post("/chat/completions")
     async def chat_completions(request: Request) -> Response:
         body = await _read_body(request, ChatBody, service)
         messages = [message.for_template() for message in body.messages]
-        prompt = await asyncio.to_thread(service.tokenizer.encode_chat, messages)
-        return await _send(request, ChatReply(service.name, len(prompt), service.answer(prompt, body)), body)
+        return await answer(
+            request, body, await asyncio.to_thread(service.tokenizer.encode_chat, messages), ChatReply
+        )
+
+    async def answer(
+        request: Request, body: GenerationBody, prompt: list[int], kind: type[CompletionReply]
+    ) -> Response:
+        reply = kind(service.name, len(prompt), service.answer(prompt, body), body.return_token_ids)
+        if body.stream:
+            return StreamingResponse(
+                reply.events(body.stream_options.include_usage), media_type="text/event-stream"
+            )
+        return await _unless_disconnected(request, reply.whole())
 
     app.include_router(v1)
     return app
@@ -84,14 +93,6 @@ async def _read_body(request: Request, kind: type[B], service: Service) -> B:
     if body.model and body.model not in (service.name, service.root):
         raise HTTPException(404, f"the model {body.model!r} is not served here; {service.name!r} is")
     return body
-
-
-async def _send(request: Request, reply: CompletionReply, body: GenerationBody) -> Response:
-    if body.stream:
-        return StreamingResponse(
-            reply.events(body.stream_options.include_usage), media_type="text/event-stream"
-        )
-    return await _unless_disconnected(request, reply.whole())
 
 
 async def _unless_disconnected(request: Request, answer: Awaitable[Json]) -> Response:

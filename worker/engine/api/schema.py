@@ -48,6 +48,7 @@ class GenerationBody(Body):
     seed: int | None = Field(None, ge=-(2**63), lt=2**63)
     stop: Annotated[list[str], BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop)] = []
     ignore_eos: bool = False
+    return_token_ids: bool = False
 
     @model_validator(mode="before")
     @classmethod

@@ -43,15 +43,16 @@ class Service:
 
     async def _pieces(self, request: Request, stops: StopStrings) -> AsyncGenerator[Piece]:
         detokenizer = Detokenizer(self.tokenizer, request.prompt)
-        count = 0
+        count, unsent = 0, list[int]()
         async with aclosing(self.pipeline.generate(request)) as stream:
             async for tokens in stream:
-                count += len(tokens)
+                count, unsent = count + len(tokens), unsent + tokens
                 reason = request.finish_reason if count == request.num_generated else None
                 spoken = [token for token in tokens if token not in request.end_tokens]
                 text = stops.add(detokenizer.add(spoken, bool(reason)), bool(reason))
                 if stops.found:
-                    yield Piece(text, count, "stop")
+                    yield Piece(text, unsent, count, "stop")
                     return
                 if text or reason:
-                    yield Piece(text, count, reason)
+                    yield Piece(text, unsent, count, reason)
+                    unsent = []

@@ -1,0 +1,39 @@
+PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3.11; do \
+	$$python -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$python && break; done)
+BIN := .venv/bin
+
+.PHONY: run test test-full lint benchmark clean
+
+run: .venv/.engine
+	@$(BIN)/sparkconsole $(LAYOUT)
+
+test: .venv/.dev
+	$(BIN)/pytest -m "not full"
+
+test-full: .venv/.dev
+	$(BIN)/pytest
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+benchmark: .venv/.engine
+	$(BIN)/python -m benchmarks.engine
+
+clean:
+	rm -rf .venv dist .*_cache .hypothesis
+
+$(BIN)/pip:
+	@test -n "$(PYTHON)" || { echo "sparkconsole needs Python 3.11 or later" >&2; exit 1; }
+	$(PYTHON) -m venv .venv
+
+.venv/.engine: pyproject.toml | $(BIN)/pip
+	@echo "Installing into .venv; torch makes this take a few minutes the first time." >&2
+	@$(BIN)/pip install --quiet --editable '.[engine]' >&2
+	@touch $@
+
+.venv/.dev: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[engine,dev]'
+	@touch $@ .venv/.engine

@@ -1,0 +1,47 @@
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support.commands import Sandbox
+from worker.store.cache import cache_root
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    """Only the model cache is shared with the user; everything else lives in a scratch folder."""
+    os.environ["HF_HUB_CACHE"] = str(cache_root())
+    scratch = tempfile.mkdtemp(prefix="sparkconsole-tests-")
+    config.add_cleanup(lambda: shutil.rmtree(scratch, ignore_errors=True))
+    for kind in ("CONFIG", "STATE", "CACHE"):
+        os.environ[f"XDG_{kind}_HOME"] = f"{scratch}/{kind.lower()}"
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    from tests.support.models import save_tiny_llama
+
+    return save_tiny_llama(tmp_path_factory.mktemp("models") / "tiny llama's $(folder)")
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    from huggingface_hub import snapshot_download
+
+    patterns = ["*.json", "*.txt", "*.safetensors"]
+    return Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=patterns))
+
+
+@pytest.fixture
+def sandbox(tmp_path, monkeypatch):
+    with Sandbox(tmp_path) as box:
+        for name, value in box.own_variables.items():
+            monkeypatch.setenv(name, value)
+        yield box

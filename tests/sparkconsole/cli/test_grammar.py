@@ -1,0 +1,45 @@
+import json
+import sys
+
+import pytest
+
+from tests.support.commands import Sandbox
+
+
+def test_help_imports_nothing_heavy(tmp_path):
+    result = Sandbox(tmp_path, [sys.executable, "-X", "importtime", "-m", "sparkconsole"]).run("--help")
+    imported = {line.rpartition("|")[2].strip().partition(".")[0] for line in result.stderr.splitlines()}
+    assert "typer" in imported and not imported & {"torch", "textual", "asyncssh", "pydantic"}
+    assert all(command in result.stdout for command in ("up", "down", "status", "chat", "logs", "layouts"))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (
+            ["up", "--set", "parallel.ppp=2"],
+            "command line: unknown key parallel.ppp; did you mean parallel.pp?",
+        ),
+        (["up", "locl"], "there is no layout named 'locl'; did you mean local?"),
+        (["statsu"], "there is no command or layout named 'statsu'; did you mean status?"),
+        (["up", "--set", "parallel.dcp=2"], "parallel.dcp: not supported by the built-in engine"),
+        (["logs", "--node", "far"], "it has local, local#2"),
+        (["chat", "local", " "], "the prompt is empty"),
+    ],
+)
+def test_wrong_input_gives_one_message_and_status_2(sandbox, arguments, message):
+    assert message in sandbox.refused(*arguments, status=2)
+
+
+def test_only_debug_shows_a_traceback(sandbox):
+    assert "Traceback" in sandbox.start("up", "locl", "--debug").communicate()[1]
+
+
+def test_a_broken_layout_is_listed_beside_the_others(sandbox):
+    sandbox.write_layout("a/b", "broken", top="contxt = 1")
+    sandbox.write_layout("a/b", "marked", top='description = "[/bold] \\u001b[2J"')
+    listed = {
+        entry["name"]: entry for entry in json.loads(sandbox.run("layouts", "--json").stdout)["layouts"]
+    }
+    assert "did you mean context?" in listed["broken"]["error"] and listed["local"]["nodes"] == 2
+    assert "[/bold] \ufffd[2J" in sandbox.run("layouts").stdout

@@ -1,0 +1,99 @@
+"""The console, driven by key presses."""
+
+import asyncio
+import math
+import socket
+
+import psutil
+
+from sparkconsole.layout.memory import choose_to_start
+from sparkconsole.tui.app import ConsoleApp
+from sparkconsole.tui.widgets.plots import Plot
+from tests.support.hub import REPO, running_hub
+from tests.support.screen import screen_text, shows
+
+PLOT_TITLES = ("Tokens/s", "Link", "KV cache")
+
+
+def console(**options):
+    return ConsoleApp(choose_to_start("tiny", None), **options)
+
+
+async def test_one_key_from_stopped_to_chatting_and_back(sandbox, tiny_model, monkeypatch):
+    sandbox.write_layout(REPO, top="context = 64")
+    with running_hub(tiny_model) as hub:
+        monkeypatch.setenv("HF_ENDPOINT", hub.url)
+        monkeypatch.setenv("HF_HUB_CACHE", str(sandbox.folder / "hub"))
+        hub.delay_s = 0.5
+        async with (app := console()).run_test(size=(140, 36)) as pilot:
+            await shows(app, "Press s to start acme/tiny")
+            await pilot.press("s")
+            await shows(app, r"local +downloading [━─]{10} .* of \d+ kB")
+            await shows(app, rf"● serving .* http://127.0.0.1:{sandbox.port}/v1")
+            await shows(app, r"local +layers 1-2(.|\n)*local#2 +layers 3-3")
+
+            # A paused rank holds the request in the cache until a sample has seen it.
+            rank = psutil.Process(app.reading.nodes[1].engine_pids[-1])
+            rank.suspend()
+            await pilot.press("c", *"sq[/b]", "enter")
+            await shows(app, r"sq\[/b\]")
+            await shows(app, "23 tokens ─")
+            rank.resume()
+            await shows(app, r"\d+ tokens · ")
+            await shows(app, r"Power  [\d.]+ W|no power sensor")
+            await shows(app, r"KV cache  [\d.]+% of 1.0k")
+            async with asyncio.timeout(10):
+                while not all(any(plot.values) for plot in app.query(Plot)):
+                    await pilot.pause(0.1)
+
+            await pilot.press("escape", "q")
+            await shows(app, "Leave it running?")
+            await pilot.press("q")
+
+        async with (app := console()).run_test(size=(80, 24)) as pilot:
+            await shows(app, "● serving")
+            await shows(app, "[\u2801-\u28ff]{4}")
+            await pilot.press("s")
+            await shows(app, r"Stop tiny on local, local#2\?")
+            await pilot.press("enter")
+            assert app.reading.state == "serving"
+            await pilot.press("c", "f5", "f5")
+            await shows(app, "○ stopped")
+    sandbox.assert_nothing_left()
+
+
+async def test_a_failure_is_shown_with_its_cause(sandbox, tiny_model):
+    sandbox.write_layout(tiny_model)
+    with socket.create_server(("127.0.0.1", sandbox.port)):
+        async with (app := console()).run_test(size=(80, 24)) as pilot:
+            await pilot.press("s")
+            await shows(app, f"✗ failed(.|\n)*✗ local: port {sandbox.port} is in use")
+            assert all(title in screen_text(app) for title in PLOT_TITLES)
+    sandbox.assert_nothing_left()
+
+
+async def test_a_prompt_that_was_not_answered_is_kept(sandbox):
+    sandbox.write_layout("[/odd]")
+    async with (app := console()).run_test(size=(80, 24)) as pilot:
+        await shows(app, r"Press s to start \[/odd\]")
+        await pilot.press("c", *"[bold]x", "enter")
+        await shows(app, "tiny is not serving")
+        await shows(app, r"\[bold\]x(.|\n)*\[bold\]x")
+
+
+async def test_read_only_starts_nothing(sandbox, tiny_model):
+    sandbox.write_layout(tiny_model)
+    async with (app := console(read_only=True)).run_test() as pilot:
+        await pilot.press("s", "f5")
+        assert app.reading.state == "stopped" and "Start" not in screen_text(app)
+
+
+async def test_odd_samples_and_sizes_draw(sandbox):
+    sandbox.write_layout("a/b")
+    async with (app := console()).run_test() as pilot:
+        for size in ((20, 5), (80, 24)):
+            await pilot.resize_terminal(*size)
+            for values in ([], [0, 0], [None, math.inf, math.nan, 3.0], [1e18, None, 1e-9]):
+                app.query_one("#link", Plot).show("Link", "", values, 1)
+                await pilot.pause()
+        assert all(title in screen_text(app) for title in PLOT_TITLES)

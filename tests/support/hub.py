@@ -1,0 +1,67 @@
+"""The few routes of the Hugging Face hub that a download uses, serving one folder as `acme/tiny`."""
+
+import hashlib
+import json
+import threading
+import time
+from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+REPO = "acme/tiny"
+COMMIT = "c0ffee" + "0" * 34
+
+
+def etag(path):
+    """As on the hub: the SHA-256 of a large file, and Git's blob id for any other."""
+    data = path.read_bytes()
+    if path.suffix == ".safetensors":
+        return hashlib.sha256(data).hexdigest()
+    return hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest()
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, route = self.server, self.path.partition("?")[0]
+        files = {path.name: path for path in hub.folder.iterdir()}
+        if REPO not in route:
+            return self.answer(404, {"X-Error-Code": "RepoNotFound"})
+        if hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
+            return self.answer(401, {"X-Error-Code": "GatedRepo"})
+        if "/main" not in route and COMMIT not in route:
+            return self.answer(404, {"X-Error-Code": "RevisionNotFound"})
+        if "/tree/" in route:
+            entries = [
+                {"type": "file", "path": name, "size": path.stat().st_size, "oid": etag(path)}
+                for name, path in files.items()
+            ]
+            return self.answer(200, {}, json.dumps(entries).encode())
+        if not (path := files.get(route.rpartition("/")[2])):
+            return self.answer(404, {"X-Error-Code": "EntryNotFound"})
+        if self.command == "GET":
+            hub.downloads.append(path.name)
+            time.sleep(hub.delay_s if path.suffix == ".safetensors" else 0)
+        return self.answer(200, {"X-Repo-Commit": COMMIT, "ETag": f'"{etag(path)}"'}, path.read_bytes())
+
+    do_HEAD = do_GET
+
+    def answer(self, status, headers, body=b""):
+        with suppress(ConnectionError):
+            self.send_response(status)
+            for name, value in (headers | {"Content-Length": str(len(body))}).items():
+                self.send_header(name, value)
+            self.end_headers()
+            if self.command == "GET":
+                self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+@contextmanager
+def running_hub(folder, address="127.0.0.1"):
+    with ThreadingHTTPServer((address, 0), Handler) as hub:
+        hub.folder, hub.downloads, hub.delay_s, hub.token = folder, [], 0, None
+        hub.url = f"http://{address}:{hub.server_port}"
+        threading.Thread(target=hub.serve_forever, args=[0.02], daemon=True).start()
+        yield hub
+        hub.shutdown()

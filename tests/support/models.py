@@ -1,0 +1,56 @@
+"""Tiny random checkpoints, and what transformers makes of a checkpoint."""
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+
+TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
+
+# Nothing here divides by two, and no size is a multiple of a vector's width.
+TINY = {
+    "vocab_size": 257,
+    "hidden_size": 72,
+    "intermediate_size": 101,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "head_dim": 40,
+    "max_position_embeddings": 32768,
+    "initializer_range": 0.15,
+    "bos_token_id": None,
+    "eos_token_id": 256,
+}
+
+
+def save_tiny_llama(folder, **changes):
+    torch.manual_seed(0)
+    model = LlamaForCausalLM(LlamaConfig(**TINY | changes))
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if "norm" in name or "bias" in name:
+                parameter += 0.2 * torch.randn_like(parameter)
+    model.to(torch.bfloat16).save_pretrained(folder, max_shard_size="200KB")
+
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, eos_token="<end>", chat_template=TEMPLATE
+    ).save_pretrained(folder)
+    return folder
+
+
+@torch.inference_mode()
+def oracle_logits(folder, tokens, dtype=torch.float32):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)(torch.tensor([tokens])).logits[0].float()
+
+
+@torch.inference_mode()
+def oracle_tokens(folder, prompts, count):
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    model.generation_config.eos_token_id = None
+    answers = [
+        model.generate(torch.tensor([prompt]), max_new_tokens=count, do_sample=False) for prompt in prompts
+    ]
+    return [answer[0, -count:].tolist() for answer in answers]

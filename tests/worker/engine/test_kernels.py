@@ -1,0 +1,127 @@
+"""The native kernels against the reference in float32, under each instruction set that this CPU has."""
+
+import platform
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+
+from worker.engine.batch import Batch
+from worker.engine.kernels import Kernels, fastest_kernels
+from worker.engine.kernels.cpu import build
+from worker.engine.kernels.cpu.native import NativeKernels
+from worker.engine.messages import Chunk
+
+CPU = torch.device("cpu")
+TARGETS = {"this CPU": build.THIS_CPU}
+if platform.machine() == "x86_64" and torch.cpu._is_avx2_supported():
+    TARGETS |= {"AVX2": ["-mavx2", "-mfma"], "portable": []}
+
+
+@pytest.fixture(scope="module", params=[*TARGETS, "long prompts on torch"])
+def native(request):
+    library = build.build_library(TARGETS.get(request.param, build.THIS_CPU))
+    return NativeKernels(library, torch_multiplies_bfloat16=request.param not in TARGETS)
+
+
+def noise(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).bfloat16()
+
+
+def assert_rounded(actual, exact):
+    assert actual.dtype == torch.bfloat16
+    scale = exact.square().mean().sqrt().item() if exact.numel() else 0
+    torch.testing.assert_close(actual.float(), exact, rtol=2**-7, atol=0.02 * scale)
+
+
+SHAPES = [
+    (0, 8, 32),
+    (1, 1, 1),
+    (1, 1603, 960),
+    (2, 7, 33),
+    (5, 66, 101),
+    (7, 13, 64),
+    (16, 41, 95),
+    (45, 301, 1030),
+]
+
+
+@pytest.mark.parametrize(("rows", "outputs", "width"), SHAPES)
+def test_norm_linear(native, rows, outputs, width):
+    x, residual, gain, weight = (
+        noise(rows, width),
+        noise(rows + 1, width)[1:],
+        noise(width),
+        noise(outputs, width),
+    )
+    summed = residual.float()
+    exact = Kernels().norm_linear(x.float(), summed, gain.float(), 0.1, weight.float())
+    assert_rounded(native.norm_linear(x, residual, gain, 0.1, native.pack(list(weight.split(5)))), exact)
+    assert torch.equal(residual, summed.bfloat16())
+
+
+@pytest.mark.parametrize(("rows", "outputs", "width"), SHAPES)
+def test_swiglu_linear(native, rows, outputs, width):
+    x, weight = noise(rows, 2 * width) * 4, noise(outputs, width)
+    assert_rounded(
+        native.swiglu_linear(x, native.pack([weight])), Kernels().swiglu_linear(x.float(), weight.float())
+    )
+
+
+def test_swiglu_survives_extreme_gates(native):
+    x = torch.tensor([[-3e4, -100, 100, 3e4, 1, 1, 1, 1]]).bfloat16()
+    torch.testing.assert_close(native.swiglu(x), Kernels().swiglu(x))
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(1, 1, 2), (9, 3, 64), (4, 4, 40), (6, 2, 128)])
+@pytest.mark.parametrize("counts", [(1, 1, 1), (3, 9, 2), (12, 1, 11), (40, 1, 20)])
+def test_rotary_attention(native, heads, kv_heads, dim, counts):
+    order = torch.randperm(24, generator=torch.Generator().manual_seed(0)).view(3, 8).tolist()
+    chunks = [
+        Chunk(tokens=[0] * count, start=start, pages=pages, num_logits=0)
+        for count, start, pages in zip(counts, (0, 31, 70), order, strict=True)
+    ]
+    batch, cache = Batch.of(chunks, CPU), noise(2, 24, kv_heads, 16, dim)
+    qkv, angles = noise(sum(counts), (heads + 2 * kv_heads) * dim), noise(sum(counts), dim // 2).float()
+    rotation, exact_cache = torch.cat([angles.cos(), angles.sin()], 1), cache.float()
+    exact = Kernels().rotary_attention(qkv.float(), rotation, exact_cache, batch)
+    assert_rounded(native.rotary_attention(qkv, rotation, cache, batch), exact)
+    assert_rounded(cache, exact_cache)
+
+
+def test_the_library_is_built_once(monkeypatch):
+    library = build.build_library()
+    monkeypatch.setenv("PATH", "")
+    assert build.build_library() == library
+
+
+@pytest.mark.parametrize(
+    ("compiler", "cause"), [("no-such-cc", "no C compiler"), ("false", "could not build")]
+)
+def test_without_a_compiler_it_falls_back_and_says_so(monkeypatch, capsys, compiler, cause):
+    monkeypatch.setenv("CC", compiler)
+    assert type(fastest_kernels(CPU, torch.bfloat16)) is Kernels
+    said = capsys.readouterr().out
+    assert said.startswith("notice: running on plain torch") and cause in said
+
+
+@pytest.mark.full
+def test_neon_agrees_with_this_cpu_and_nothing_is_read_out_of_bounds(tmp_path):
+    if not (shutil.which("aarch64-linux-gnu-gcc") and shutil.which("qemu-aarch64")):
+        pytest.skip("needs the packages gcc-aarch64-linux-gnu, libc6-dev-arm64-cross and qemu-user")
+
+    def outputs(compiler, flags, runner):
+        program, source = tmp_path / compiler, Path(__file__).with_name("run_kernels.c")
+        subprocess.run(
+            [compiler, *build.FLAGS, *flags, f"-I{build.SOURCE.parent}", source, "-o", program, "-lm"],
+            check=True,
+        )
+        name, *values = subprocess.check_output([*runner, program], text=True).split()
+        return name, torch.tensor([float(value) for value in values])
+
+    _, here = outputs("cc", [*build.THIS_CPU, "-fopenmp", "-fsanitize=address"], [])
+    name, emulated = outputs("aarch64-linux-gnu-gcc", ["-static", "-fopenmp"], ["qemu-aarch64"])
+    assert name == "NEON" and here.abs().mean() > 0.1
+    torch.testing.assert_close(emulated, here, rtol=2**-6, atol=0.02)

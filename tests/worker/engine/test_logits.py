@@ -1,0 +1,127 @@
+"""The sharded model's logits against transformers'. Each rank of a stage is a thread here."""
+
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import zmq
+
+from tests.support.models import oracle_logits, save_tiny_llama
+from worker.engine.batch import Batch
+from worker.engine.kernels import fastest_kernels
+from worker.engine.layers.context import LayerContext
+from worker.engine.messages import Chunk
+from worker.engine.models.llama import Llama
+from worker.engine.parallel.group import HostGroup, TensorGroup
+from worker.engine.weights.safetensors import Checkpoint
+from worker.errors import InputError
+from worker.spec.model import read_shape
+from worker.spec.sharding import shard_of
+
+CPU = torch.device("cpu")
+TOKENS = [(7 * at * at + 3) % 250 for at in range(44)]
+# A long prompt, a continued one, a few tokens at once, and single ones, on pages that are out of order.
+CHUNKS = [
+    Chunk(tokens=TOKENS[start:stop], start=start, pages=[3, 0, 2], num_logits=stop - start)
+    for start, stop in ((0, 19), (19, 38), (38, 42), (42, 43), (43, 44))
+]
+
+
+def load(folder, dtype=torch.bfloat16, tp=1, pp=1, rank=0, group=None):
+    shape = read_shape(folder)
+    kernels = fastest_kernels(CPU, dtype)
+    context = LayerContext(
+        shape, shard_of(shape, tp, pp, rank), Checkpoint(folder), kernels, group or TensorGroup(), CPU, dtype
+    )
+    return Llama(context), context
+
+
+def sharded_logits(folder, dtype, tp, pp):
+    @torch.inference_mode()
+    def run_column(index):
+        with sockets.socket(zmq.DEALER if index else zmq.ROUTER) as socket:
+            socket.identity, socket.rcvtimeo = HostGroup.identity(index), 60_000
+            (socket.connect if index else socket.bind)("inproc://group")
+            tensors = [{} for _ in CHUNKS]
+            for stage in range(pp):
+                model, _ = load(folder, dtype, tp, pp, stage * tp + index, HostGroup(index, tp, socket))
+                caches = {
+                    layer: kind.allocate(4, CPU).fill_(torch.nan) for layer, kind in model.cache_kinds.items()
+                }
+                tensors = [
+                    model.forward(Batch.of([chunk], CPU), caches, inputs)
+                    for chunk, inputs in zip(CHUNKS, tensors, strict=True)
+                ]
+            return torch.cat([outputs["logits"] for outputs in tensors]).float()
+
+    with zmq.Context() as sockets, ThreadPoolExecutor(tp) as threads:
+        first, *_ = threads.map(run_column, range(tp))
+    return first
+
+
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+}
+
+
+@pytest.mark.parametrize(
+    ("tp", "pp", "changes"),
+    [
+        (1, 1, {"rope_parameters": LLAMA3_ROPE | {"original_max_position_embeddings": 64}}),
+        (2, 2, {"tie_word_embeddings": True}),
+        (3, 1, {"attention_bias": True, "mlp_bias": True}),
+        (4, 3, {"rope_parameters": {"rope_type": "linear", "rope_theta": 500.0, "factor": 2.0}}),
+        (9, 1, {}),
+    ],
+)
+def test_float32_logits_are_those_of_transformers(tmp_path, tp, pp, changes):
+    folder = save_tiny_llama(tmp_path, **changes)
+    torch.testing.assert_close(
+        sharded_logits(folder, torch.float32, tp, pp), oracle_logits(folder, TOKENS), atol=2e-4, rtol=0
+    )
+
+
+@pytest.fixture(scope="module")
+def smollm_logits(smollm):
+    return oracle_logits(smollm, TOKENS), oracle_logits(smollm, TOKENS, torch.bfloat16)
+
+
+@pytest.mark.parametrize(
+    ("tp", "pp"),
+    [(1, 1), (2, 2), *(pytest.param(*split, marks=pytest.mark.full) for split in [(1, 2), (2, 1), (3, 1)])],
+)
+def test_bfloat16_logits_are_as_near_the_truth_as_transformers_own(smollm, smollm_logits, tp, pp):
+    exact, theirs = smollm_logits
+    ours = sharded_logits(smollm, torch.bfloat16, tp, pp)
+    print(f"mean error {(ours - exact).abs().mean():.4f}, theirs {(theirs - exact).abs().mean():.4f}")
+    assert (ours - exact).abs().mean() <= 1.25 * (theirs - exact).abs().mean()
+    assert (ours - exact).abs().max() <= 2 * (theirs - exact).abs().max()
+
+
+def test_ranks_read_their_own_slices_and_nothing_more(tiny_model):
+    whole = load(tiny_model)[1].weight_bytes
+    assert sum(load(tiny_model, pp=3, rank=rank)[1].weight_bytes for rank in range(3)) == whole
+    norms = 7 * 72 * 2
+    assert sum(load(tiny_model, tp=3, rank=rank)[1].weight_bytes for rank in range(3)) == whole + 2 * norms
+
+
+def test_a_truncated_shard_is_named(tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model, tmp_path / "model")
+    shard = sorted(folder.glob("*.safetensors"))[1]
+    shard.write_bytes(shard.read_bytes()[:-10])
+    with pytest.raises(InputError, match=f"{shard.name} is damaged or incomplete"):
+        load(folder)
+
+
+def test_weights_that_contradict_the_config_are_named(tiny_model, tmp_path):
+    config = shutil.copytree(tiny_model, tmp_path / "model") / "config.json"
+    config.write_text(config.read_text().replace('"intermediate_size": 101', '"intermediate_size": 100'))
+    with pytest.raises(
+        InputError, match=r"gate_proj.weight .* \[101, 72\], but config.json implies \[100, 72\]"
+    ):
+        load(config.parent)

@@ -1,0 +1,55 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from worker.errors import InputError
+from worker.spec.model import ModelShape
+from worker.spec.sharding import describe_ranks, shard_of
+
+
+def shape(layers=30, kv_heads=3, group=3):
+    return ModelShape(
+        model_type="llama",
+        vocab_size=1001,
+        hidden_size=64,
+        intermediate_size=333,
+        num_hidden_layers=layers,
+        num_attention_heads=kv_heads * group,
+        num_key_value_heads=kv_heads,
+        head_dim=8,
+    )
+
+
+def test_stages_cover_every_layer_exactly_once():
+    for layers in range(1, 100):
+        model = shape(layers)
+        for pp in range(1, layers + 1):
+            stages = [shard_of(model, 1, pp, rank).layers for rank in range(pp)]
+            assert [layer for stage in stages for layer in stage] == list(range(layers))
+            assert max(map(len, stages)) - min(map(len, stages)) <= 1
+
+
+@given(st.integers(1, 12), st.integers(1, 9), st.data())
+def test_ranks_cover_every_head_once_and_hold_its_kv_head(kv_heads, group, data):
+    model = shape(kv_heads=kv_heads, group=group)
+    tp = data.draw(st.integers(1, kv_heads * group))
+    shards = [shard_of(model, tp, 2, tp + rank) for rank in range(tp)]
+    for part, total in (("heads", kv_heads * group), ("intermediate", 333), ("vocab", 1001)):
+        assert [index for shard in shards for index in getattr(shard, part)] == list(range(total))
+    for shard in shards:
+        own_group = len(shard.heads) // len(shard.kv_heads)
+        assert [head // group for head in shard.heads] == [
+            kv for kv in shard.kv_heads for _ in range(own_group)
+        ]
+
+
+@pytest.mark.parametrize(("tp", "pp", "message"), [(10, 1, "only 9 heads"), (1, 31, "only 30 layers")])
+def test_more_ranks_than_parts_is_refused(tp, pp, message):
+    with pytest.raises(InputError, match=message):
+        shard_of(shape(), tp, pp, 0)
+
+
+def test_a_node_is_described_by_what_it_holds():
+    assert describe_ranks(shape(), 1, 2, range(1, 2)) == "layers 16-30"
+    assert describe_ranks(shape(), 2, 1, range(1, 2)) == "layers 1-30 · heads 7-9"
+    assert describe_ranks(shape(), 2, 2, range(2)) == "layers 1-15 · 2 ranks"
