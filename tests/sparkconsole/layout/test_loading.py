@@ -33,6 +33,7 @@ def test_fewer_ranks_than_hosts_use_the_first_hosts(load):
     [
         CLEAN.encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
+        CLEAN.replace(" ", "\xa0"),
         CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", "\r"),
         CLEAN.replace("[parallel]\ntp", "[Parallel]\nTP").replace("float32", "Float32"),

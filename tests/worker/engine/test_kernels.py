@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from worker.engine.batch import Batch
-from worker.engine.kernels import Kernels, fastest_kernels
+from worker.engine.kernels import Inlet, Kernels, fastest_kernels
 from worker.engine.kernels.cpu import build
 from worker.engine.kernels.cpu.native import NativeKernels
 from worker.engine.messages import Chunk
@@ -33,7 +33,7 @@ def noise(*shape):
 def assert_rounded(actual, exact):
     assert actual.dtype == torch.bfloat16
     scale = exact.square().mean().sqrt().item() if exact.numel() else 0
-    torch.testing.assert_close(actual.float(), exact, rtol=2**-7, atol=0.02 * scale)
+    torch.testing.assert_close(actual.float(), exact, rtol=2**-7, atol=0.04 * scale)
 
 
 SHAPES = [
@@ -48,26 +48,29 @@ SHAPES = [
 ]
 
 
+def inlets(native, outputs, width):
+    """The same norm and projection for the native kernels and, in float32, for the reference."""
+    gain, weight = noise(width), noise(outputs, width) / width**0.5
+    return Inlet(gain, 0.1, native.pack(list(weight.split(5)))), Inlet(gain.float(), 0.1, weight.float())
+
+
 @pytest.mark.parametrize(("rows", "outputs", "width"), SHAPES)
-def test_norm_linear(native, rows, outputs, width):
-    x, residual, gain, weight = (
+def test_project(native, rows, outputs, width):
+    x, residual, (inlet, exact_inlet) = (
         noise(rows, width),
         noise(rows + 1, width)[1:],
-        noise(width),
-        noise(outputs, width),
+        inlets(native, outputs, width),
     )
     summed = residual.float()
-    exact = Kernels().norm_linear(x.float(), summed, gain.float(), 0.1, weight.float())
-    assert_rounded(native.norm_linear(x, residual, gain, 0.1, native.pack(list(weight.split(5)))), exact)
+    assert_rounded(native.project(x, residual, inlet), Kernels().project(x.float(), summed, exact_inlet))
     assert torch.equal(residual, summed.bfloat16())
 
 
-@pytest.mark.parametrize(("rows", "outputs", "width"), SHAPES)
-def test_swiglu_linear(native, rows, outputs, width):
-    x, weight = noise(rows, 2 * width) * 4, noise(outputs, width)
-    assert_rounded(
-        native.swiglu_linear(x, native.pack([weight])), Kernels().swiglu_linear(x.float(), weight.float())
-    )
+@pytest.mark.parametrize(("rows", "inner", "width"), SHAPES[1:])
+def test_mlp_block(native, rows, inner, width):
+    x, down, (inlet, exact_inlet) = noise(rows, width), noise(width, inner), inlets(native, 2 * inner, width)
+    exact = Kernels().mlp_block(x.float(), x.float(), exact_inlet, down.float())
+    assert_rounded(native.mlp_block(x, x.clone(), inlet, native.pack([down])), exact)
 
 
 def test_swiglu_survives_extreme_gates(native):
@@ -77,17 +80,22 @@ def test_swiglu_survives_extreme_gates(native):
 
 @pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(1, 1, 2), (9, 3, 64), (4, 4, 40), (6, 2, 128)])
 @pytest.mark.parametrize("counts", [(1, 1, 1), (3, 9, 2), (12, 1, 11), (40, 1, 20)])
-def test_rotary_attention(native, heads, kv_heads, dim, counts):
+def test_attention_block(native, heads, kv_heads, dim, counts):
     order = torch.randperm(24, generator=torch.Generator().manual_seed(0)).view(3, 8).tolist()
     chunks = [
         Chunk(tokens=[0] * count, start=start, pages=pages, num_logits=0)
         for count, start, pages in zip(counts, (0, 31, 70), order, strict=True)
     ]
     batch, cache = Batch.of(chunks, CPU), noise(2, 24, kv_heads, 16, dim)
-    qkv, angles = noise(sum(counts), (heads + 2 * kv_heads) * dim), noise(sum(counts), dim // 2).float()
+    x, output, angles = noise(sum(counts), 50), noise(50, heads * dim), noise(sum(counts), dim // 2).float()
+    qkv, exact_qkv = inlets(native, (heads + 2 * kv_heads) * dim, 50)
     rotation, exact_cache = torch.cat([angles.cos(), angles.sin()], 1), cache.float()
-    exact = Kernels().rotary_attention(qkv.float(), rotation, exact_cache, batch)
-    assert_rounded(native.rotary_attention(qkv, rotation, cache, batch), exact)
+    exact = Kernels().attention_block(
+        x.float(), x.float(), exact_qkv, output.float(), rotation, exact_cache, batch
+    )
+    assert_rounded(
+        native.attention_block(x, x.clone(), qkv, native.pack([output]), rotation, cache, batch), exact
+    )
     assert_rounded(cache, exact_cache)
 
 

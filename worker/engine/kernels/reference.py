@@ -3,12 +3,24 @@
 A layer's cache is one tensor of [key or value, pages, KV heads, PAGE_TOKENS, head_dim].
 """
 
+from dataclasses import dataclass
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from worker.engine.batch import Batch
 from worker.engine.messages import PAGE_TOKENS
+
+
+@dataclass(frozen=True)
+class Inlet:
+    """How a block reads the residual stream: an RMS norm, then a projection."""
+
+    norm_weight: Tensor
+    eps: float
+    packed: Tensor
+    bias: Tensor | None = None
 
 
 class Kernels:
@@ -71,13 +83,25 @@ class Kernels:
         )
         return attended[0].transpose(0, 1).flatten(1).to(cache.dtype)
 
-    # What layers call. A tuned kernel does each in one go, since a call costs as much as a small kernel.
+    # Whole blocks. A tuned kernel does each in one go, since a call costs as much as a small kernel.
 
-    def norm_linear(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float, packed: Tensor) -> Tensor:
-        return self.linear(self.add_norm(x, residual, weight, eps), packed)
+    def project(self, x: Tensor, residual: Tensor, through: Inlet) -> Tensor:
+        """Adds `x` to `residual` in place, and projects the norm of the sum."""
+        out = self.linear(self.add_norm(x, residual, through.norm_weight, through.eps), through.packed)
+        return out if through.bias is None else out.add_(through.bias)
 
-    def swiglu_linear(self, gate_and_up: Tensor, packed: Tensor) -> Tensor:
-        return self.linear(self.swiglu(gate_and_up), packed)
+    def mlp_block(self, x: Tensor, residual: Tensor, gate_and_up: Inlet, down: Tensor) -> Tensor:
+        return self.linear(self.swiglu(self.project(x, residual, gate_and_up)), down)
 
-    def rotary_attention(self, qkv: Tensor, rotation: Tensor, cache: Tensor, batch: Batch) -> Tensor:
-        return self.attend(self.rotate_and_cache(qkv, rotation, cache, batch), cache, batch)
+    def attention_block(
+        self,
+        x: Tensor,
+        residual: Tensor,
+        qkv: Inlet,
+        output: Tensor,
+        rotation: Tensor,
+        cache: Tensor,
+        batch: Batch,
+    ) -> Tensor:
+        queries = self.rotate_and_cache(self.project(x, residual, qkv), rotation, cache, batch)
+        return self.linear(self.attend(queries, cache, batch), output)

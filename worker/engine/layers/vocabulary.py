@@ -22,5 +22,5 @@ class Vocabulary:
 
     def logits(self, norm: RmsNorm, x: Tensor, residual: Tensor) -> Tensor:
         """Whole on the stage's first rank, which is the one that samples."""
-        own = self._kernels.norm_linear(x, residual, norm.weight, norm.eps, self._weight)
+        own = self._kernels.project(x, residual, norm.before(self._weight))
         return self._group.gather_columns(own, self._size)

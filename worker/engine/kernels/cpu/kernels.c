@@ -52,27 +52,32 @@ void add_norm(bf16 *out, const bf16 *x, bf16 *residual, const bf16 *weight, int6
     }
 }
 
-// Pairs of the kernels above in one call, for a few rows: what passes between the two is on the stack.
+// Whole blocks, for a few rows: what passes from kernel to kernel is on the stack.
 
-int norm_linear(bf16 *out, const bf16 *x, bf16 *residual, const bf16 *norm_weight, const bf16 *weight,
-                int64_t rows, int64_t outputs, int64_t width, float eps) {
+static int project(bf16 *out, const bf16 *x, bf16 *residual, const bf16 *norm_weight, const bf16 *weight,
+                   int64_t rows, int64_t outputs, int64_t width, float eps) {
     bf16 normed[rows * width];
     add_norm(normed, x, residual, norm_weight, rows, width, eps);
     return linear(out, normed, weight, rows, outputs, width);
 }
 
-int swiglu_linear(bf16 *out, const bf16 *gate_and_up, const bf16 *weight, int64_t rows, int64_t outputs,
-                  int64_t width) {
-    bf16 gated[rows * width];
-    swiglu(gated, gate_and_up, rows, width);
-    return linear(out, gated, weight, rows, outputs, width);
+int mlp_block(bf16 *out, const bf16 *x, bf16 *residual, const bf16 *norm_weight, const bf16 *gate_and_up,
+              const bf16 *down, int64_t rows, int64_t width, int64_t inner, float eps) {
+    bf16 both[rows * 2 * inner], gated[rows * inner];
+    if (!project(both, x, residual, norm_weight, gate_and_up, rows, 2 * inner, width, eps)) return 0;
+    swiglu(gated, both, rows, inner);
+    return linear(out, gated, down, rows, width, inner);
 }
 
-void rotary_attention(bf16 *out, const bf16 *qkv, const float *rotations, bf16 *keys, bf16 *values,
-                      const int64_t *slots, const int64_t *page_table, const int64_t *owners,
-                      const int64_t *positions, int64_t table_width, int64_t rows, int64_t heads,
-                      int64_t kv_heads, int64_t dim) {
-    bf16 queries[rows * heads * dim];
+int attention_block(bf16 *out, const bf16 *x, bf16 *residual, const bf16 *norm_weight, const bf16 *qkv_weight,
+                    const bf16 *output_weight, const float *rotations, bf16 *keys, bf16 *values,
+                    const int64_t *slots, const int64_t *page_table, const int64_t *owners,
+                    const int64_t *positions, int64_t table_width, int64_t rows, int64_t width, int64_t heads,
+                    int64_t kv_heads, int64_t dim, float eps) {
+    int64_t qkv_width = (heads + 2 * kv_heads) * dim;
+    bf16 qkv[rows * qkv_width], queries[rows * heads * dim], attended[rows * heads * dim];
+    if (!project(qkv, x, residual, norm_weight, qkv_weight, rows, qkv_width, width, eps)) return 0;
     rotate_and_cache(queries, qkv, rotations, keys, values, slots, rows, heads, kv_heads, dim);
-    attend(out, queries, keys, values, page_table, owners, positions, table_width, rows, heads, kv_heads, dim);
+    attend(attended, queries, keys, values, page_table, owners, positions, table_width, rows, heads, kv_heads, dim);
+    return linear(out, attended, output_weight, rows, width, heads * dim);
 }

@@ -1,6 +1,7 @@
 """The kernel interface over the compiled library. Tensors are contiguous and bfloat16."""
 
 import ctypes
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -10,10 +11,11 @@ from torch import Tensor
 
 from worker.engine.batch import Batch
 from worker.engine.kernels.cpu.arena import HugePageArena
-from worker.engine.kernels.reference import Kernels
+from worker.engine.kernels.reference import Inlet, Kernels
 
 # Past this many tokens, torch's blocked kernels overtake the ones written for decoding.
 FEW_ROWS = 16
+MOST_STACK_VALUES = 2**19
 
 _POINTER, _INTEGER = [ctypes.c_void_p], [ctypes.c_int64]
 _SIGNATURES = {
@@ -22,9 +24,8 @@ _SIGNATURES = {
     "add_norm": _POINTER * 4 + _INTEGER * 2 + [ctypes.c_float],
     "rotate_and_cache": _POINTER * 6 + _INTEGER * 4,
     "attend": _POINTER * 7 + _INTEGER * 5,
-    "norm_linear": _POINTER * 5 + _INTEGER * 3 + [ctypes.c_float],
-    "swiglu_linear": _POINTER * 3 + _INTEGER * 3,
-    "rotary_attention": _POINTER * 9 + _INTEGER * 5,
+    "mlp_block": _POINTER * 6 + _INTEGER * 3 + [ctypes.c_float],
+    "attention_block": _POINTER * 13 + _INTEGER * 6 + [ctypes.c_float],
 }
 
 
@@ -59,21 +60,19 @@ class NativeKernels(Kernels):
             return F.linear(x, packed)
         outputs = packed.shape[0]
         out = x.new_empty(rows, outputs)
-        if not self._library.linear(out.data_ptr(), x.data_ptr(), packed.data_ptr(), rows, outputs, width):
+        if not self._library.linear(*_pointers(out, x, packed), rows, outputs, width):
             raise MemoryError
         return out
 
     def swiglu(self, gate_and_up: Tensor) -> Tensor:
         rows, both = gate_and_up.shape
         out = gate_and_up.new_empty(rows, both // 2)
-        self._library.swiglu(out.data_ptr(), gate_and_up.data_ptr(), rows, both // 2)
+        self._library.swiglu(*_pointers(out, gate_and_up), rows, both // 2)
         return out
 
     def add_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         out = torch.empty_like(x)
-        self._library.add_norm(
-            out.data_ptr(), x.data_ptr(), residual.data_ptr(), weight.data_ptr(), *x.shape, eps
-        )
+        self._library.add_norm(*_pointers(out, x, residual, weight), *x.shape, eps)
         return out
 
     def rotate_and_cache(self, qkv: Tensor, rotation: Tensor, cache: Tensor, batch: Batch) -> Tensor:
@@ -81,7 +80,7 @@ class NativeKernels(Kernels):
         _, _, num_kv_heads, _, head_dim = cache.shape
         num_heads = width // head_dim - 2 * num_kv_heads
         queries = qkv.new_empty(rows, num_heads, head_dim)
-        pointers = (queries.data_ptr(), qkv.data_ptr(), rotation.data_ptr(), *_keys_and_values(cache))
+        pointers = (*_pointers(queries, qkv, rotation), *_keys_and_values(cache))
         self._library.rotate_and_cache(
             *pointers, batch.slots.data_ptr(), rows, num_heads, num_kv_heads, head_dim
         )
@@ -102,44 +101,34 @@ class NativeKernels(Kernels):
                 )
         return torch.cat(parts)
 
-    def norm_linear(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float, packed: Tensor) -> Tensor:
-        rows = x.shape[0]
-        if not 0 < rows <= FEW_ROWS:
-            return super().norm_linear(x, residual, weight, eps, packed)
-        outputs, width = packed.shape
-        out = x.new_empty(rows, outputs)
-        pointers = (out.data_ptr(), x.data_ptr(), residual.data_ptr(), weight.data_ptr(), packed.data_ptr())
-        if not self._library.norm_linear(*pointers, rows, outputs, width, eps):
+    def mlp_block(self, x: Tensor, residual: Tensor, gate_and_up: Inlet, down: Tensor) -> Tensor:
+        if not _fits_one_call(x, gate_and_up):
+            return super().mlp_block(x, residual, gate_and_up, down)
+        out = torch.empty_like(x)
+        tensors = _pointers(out, x, residual, gate_and_up.norm_weight, gate_and_up.packed, down)
+        if not self._library.mlp_block(*tensors, *x.shape, down.shape[1], gate_and_up.eps):
             raise MemoryError
         return out
 
-    def swiglu_linear(self, gate_and_up: Tensor, packed: Tensor) -> Tensor:
-        rows = gate_and_up.shape[0]
-        if not 0 < rows <= FEW_ROWS:
-            return super().swiglu_linear(gate_and_up, packed)
-        outputs, width = packed.shape
-        out = gate_and_up.new_empty(rows, outputs)
-        pointers = (out.data_ptr(), gate_and_up.data_ptr(), packed.data_ptr())
-        if not self._library.swiglu_linear(*pointers, rows, outputs, width):
-            raise MemoryError
-        return out
-
-    def rotary_attention(self, qkv: Tensor, rotation: Tensor, cache: Tensor, batch: Batch) -> Tensor:
-        rows, width = qkv.shape
-        if rows > FEW_ROWS:
-            return super().rotary_attention(qkv, rotation, cache, batch)
+    def attention_block(
+        self,
+        x: Tensor,
+        residual: Tensor,
+        qkv: Inlet,
+        output: Tensor,
+        rotation: Tensor,
+        cache: Tensor,
+        batch: Batch,
+    ) -> Tensor:
+        if not _fits_one_call(x, qkv):
+            return super().attention_block(x, residual, qkv, output, rotation, cache, batch)
         _, _, num_kv_heads, _, head_dim = cache.shape
-        num_heads = width // head_dim - 2 * num_kv_heads
-        out = qkv.new_empty(rows, num_heads * head_dim)
-        tensors = (out.data_ptr(), qkv.data_ptr(), rotation.data_ptr(), *_keys_and_values(cache))
-        indices = (
-            batch.slots.data_ptr(),
-            batch.page_table.data_ptr(),
-            batch.owners.data_ptr(),
-            batch.positions.data_ptr(),
-        )
-        sizes = (batch.page_table.shape[1], rows, num_heads, num_kv_heads, head_dim)
-        self._library.rotary_attention(*tensors, *indices, *sizes)
+        out = torch.empty_like(x)
+        tensors = _pointers(out, x, residual, qkv.norm_weight, qkv.packed, output, rotation)
+        indices = _pointers(batch.slots, batch.page_table, batch.owners, batch.positions)
+        sizes = (batch.page_table.shape[1], *x.shape, output.shape[1] // head_dim, num_kv_heads, head_dim)
+        if not self._library.attention_block(*tensors, *_keys_and_values(cache), *indices, *sizes, qkv.eps):
+            raise MemoryError
         return out
 
     def _attend_paged(
@@ -147,10 +136,22 @@ class NativeKernels(Kernels):
     ) -> Tensor:
         rows, num_heads, head_dim = queries.shape
         out = queries.new_empty(rows, num_heads * head_dim)
-        tensors = (out.data_ptr(), queries.data_ptr(), *_keys_and_values(cache))
-        indices = (page_table.data_ptr(), owners.data_ptr(), positions.data_ptr(), page_table.shape[1])
+        tensors = (*_pointers(out, queries), *_keys_and_values(cache))
+        indices = (*_pointers(page_table, owners, positions), page_table.shape[1])
         self._library.attend(*tensors, *indices, rows, num_heads, cache.shape[2], head_dim)
         return out
+
+
+def _fits_one_call(x: Tensor, inlet: Inlet) -> bool:
+    return (
+        inlet.bias is None
+        and x.shape[0] <= FEW_ROWS
+        and x.shape[0] * inlet.packed.shape[0] <= MOST_STACK_VALUES
+    )
+
+
+def _pointers(*tensors: Tensor) -> Iterator[int]:
+    return map(Tensor.data_ptr, tensors)
 
 
 def _keys_and_values(cache: Tensor) -> tuple[int, int]:
