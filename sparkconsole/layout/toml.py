@@ -28,7 +28,9 @@ def read_toml(path: Path) -> Table:
     is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
-        return normalise_keys(tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n")), str(path))
+        # Text that is copied from a web page brings no-break spaces along.
+        text = text.replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " ")
+        return normalise_keys(tomllib.loads(text), str(path))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}: line {line} is not UTF-8; save the file as UTF-8") from error
