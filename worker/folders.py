@@ -35,7 +35,8 @@ def machine_id() -> str:
 def machine_key() -> str:
     """Equal for processes that share sensors and cores. Cloned boxes share a machine id, but not a boot."""
     boot = _first_line("/proc/sys/kernel/random/boot_id") or socket.gethostname()
-    return _digest(machine_id(), boot)
+    network = Path("/proc/self/ns/net")  # Containers may share both, but not their loopback.
+    return _digest(machine_id(), boot, str(network.readlink()) if network.is_symlink() else "")
 
 
 def _digest(*parts: str) -> str:

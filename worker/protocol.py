@@ -18,6 +18,7 @@ class Interface(Message):
     name: str
     address: str | None = None  # IPv4, with its prefix length
     bits_per_s: float | None = None
+    mtu: int = 1500
     is_wireless: bool = False
     rdma_device: str | None = None
     gid_index: int | None = None
@@ -35,7 +36,9 @@ class NodeInfo(Message):
     memory_total_bytes: int
     gpus: list[str] = []
     interfaces: list[Interface] = []
-    warnings: list[str] = []
+    has_broken_rdma_kernel: bool = False
+    logout_kills_processes: bool = False
+    logout_removes_shared_memory: bool = False
 
 
 # What a node measures. None is unknown.
@@ -76,6 +79,7 @@ class Timing(Message):
     beat_s: float = 2.0  # a follower answers a beat after this long, or as soon as it has news
     commit_s: float = 60.0  # a claim that is not committed by then expires
     silence_s: float = 30.0  # a node that is silent for this long is lost
+    storage_s: float = 60.0  # a file that takes this long to open is on a hung mount
     progress_s: float = 600.0  # a start that makes no progress for this long has failed
     grace_s: float = 3.0  # between asking a process to end and killing it
 
@@ -84,6 +88,22 @@ class LaunchNode(Message):
     name: str
     address: str  # where the other nodes reach it
     python: str  # the interpreter for the built-in engine
+    direct_addresses: dict[
+        str, str
+    ] = {}  # by peer: where that one reaches it over a faster link of their own
+    rdma_networks: list[str] = []  # those that it shares with a peer
+
+
+class Address(Message):
+    host: str
+    port: int
+
+
+class Relay(Message):
+    """Where the head can copy the model from the console, for a cluster that cannot reach the hub."""
+
+    port: int
+    pinned: str
 
 
 class Launch(Message):
@@ -93,7 +113,32 @@ class Launch(Message):
     nodes: list[LaunchNode]  # the first is the head
     secret: str
     head_is_remote: bool
+    # `prepare` and `pull` only bring the model, and may run beside another launch. `pull` does not check it.
+    purpose: Literal["serve", "prepare", "pull"] = "serve"
+    hub_variables: dict[str, str] = {}  # the console's HF_TOKEN and HF_ENDPOINT
+    relay: Relay | None = None
+    is_mesh: bool = False
     timing: Timing = Timing()
+
+
+class ModelJob(Message):
+    """`survey` only looks. `share` copies from `upstream`, if set, and serves at `listen`, if set."""
+
+    kind: Literal["survey", "download", "share"]
+    model: str
+    id: int = 0
+    upstream: Address | None = None
+    upstream_name: str = ""
+    listen: Address | None = None
+
+
+class ModelOutcome(Message):
+    job_id: int
+    folder: str | None = None  # set if the model is there, whole
+    pinned: str | None = None  # names these very files on any node
+    size_bytes: int | None = None
+    reaches_hub: bool = False
+    free_port: int = 0
 
 
 class Progress(Message):
@@ -109,6 +154,7 @@ class Failure(Message):
     message: str
     is_input: bool = False
     is_symptom: bool = False  # of a failure on another node
+    needs_relay: bool = False
 
 
 class Endpoint(Message):
@@ -130,7 +176,8 @@ class LaunchStatus(Message):
     progress: Progress | None = None
     failure: Failure | None = None
     shard: str | None = None
-    has_model: bool = False
+    model_outcome: ModelOutcome | None = None
+    is_complete: bool = False  # it was only to bring a model, and has
     engine_pids: list[int] = []
     notices: list[str] = []
     endpoint: Endpoint | None = None
@@ -163,6 +210,16 @@ class Greeting(Message):
     info: NodeInfo
 
 
+class Reach(Message):
+    """Which of these addresses answer?"""
+
+    addresses: list[str]
+
+
+class Reached(Message):
+    addresses: list[str]
+
+
 class Poll(Message):
     samples_after: float | None = None  # left out: the latest only
 
@@ -170,6 +227,7 @@ class Poll(Message):
 class Report(Message):
     now: float
     launch: LaunchStatus | None = None
+    pull: LaunchStatus | None = None
     samples: list[Sample] = []
 
 
@@ -194,7 +252,7 @@ class Beat(Message):
     """From the head to a follower: how far the launch may go. Answered with the follower's status."""
 
     launch_id: str
-    model: str | None = None  # pinned to the commit that the head has
+    model_job: ModelJob | None = None
     head_port: int | None = None
     serving_since: float | None = None
 
@@ -232,5 +290,17 @@ class Refused(Message):
 TIMELESS = (Hello, Poll, Stop, Retire, ReadLog)
 
 codec: Codec[Message] = Codec(
-    *TIMELESS, Greeting, Report, Claim, Claimed, Commit, Beat, LaunchStatus, LogText, Done, Refused
+    *TIMELESS,
+    Greeting,
+    Reach,
+    Reached,
+    Report,
+    Claim,
+    Claimed,
+    Commit,
+    Beat,
+    LaunchStatus,
+    LogText,
+    Done,
+    Refused,
 )

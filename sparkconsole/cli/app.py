@@ -1,8 +1,11 @@
 """The command line's grammar."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
+
+from worker.errors import InputError
 
 app = typer.Typer(
     help="Turns DGX Sparks, a server or a laptop into an LLM service. Without a command, opens the console.",
@@ -149,8 +152,71 @@ def layouts(as_json: Json = False) -> None:
     listing.layouts(as_json)
 
 
+@app.command()
+def init(
+    hosts: Annotated[
+        list[str], typer.Argument(metavar="HOST...", help="SSH aliases, user@host:port, or spark[01-16].")
+    ],
+    ssh_config: Annotated[Path | None, typer.Option(metavar="FILE", help="Use this SSH config.")] = None,
+    python: Annotated[
+        str | None, typer.Option(metavar="PATH", help="Use this Python on the nodes, as it is.")
+    ] = None,
+) -> None:
+    """Probe hosts, and save them as the cluster."""
+    from sparkconsole.cli import init
+
+    init.init(hosts, ssh_config, python)
+
+
+models_app = typer.Typer(rich_markup_mode=None)
+app.add_typer(models_app, name="models")
+OnLayout = Annotated[
+    str | None, typer.Option("--layout", help="Use this layout's nodes, not the saved cluster.")
+]
+
+
+@models_app.callback(invoke_without_command=True)
+def list_models(
+    context: typer.Context, layout: OnLayout = None, hosts: Hosts = None, as_json: Json = False
+) -> None:
+    """List the models on each node, pull one ahead, or remove one."""
+    if context.invoked_subcommand is None:
+        from sparkconsole.cli import models
+
+        models.listing(layout, hosts, as_json)
+    elif layout or hosts or as_json:
+        raise InputError(f"put the options after `{context.invoked_subcommand}`")
+
+
+@models_app.command()
+def pull(
+    model: Annotated[
+        str | None, typer.Argument(metavar="[MODEL]", help="A hub id. Left out: the layout's.")
+    ] = None,
+    layout: OnLayout = None,
+    hosts: Hosts = None,
+) -> None:
+    """Bring a model to every node, without disturbing what they serve."""
+    from sparkconsole.cli import models
+
+    models.pull(model, layout, hosts)
+
+
+@models_app.command()
+def rm(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A hub id.")],
+    layout: OnLayout = None,
+    hosts: Hosts = None,
+    yes: Yes = False,
+) -> None:
+    """Remove a model from every node, after asking. One that is in use is spared."""
+    from sparkconsole.cli import models
+
+    models.remove(model, layout, hosts, yes)
+
+
 def command_names() -> list[str]:
-    return [
+    return ["models"] + [
         command.name or command.callback.__name__ for command in app.registered_commands if command.callback
     ]
 

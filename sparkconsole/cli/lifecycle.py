@@ -8,9 +8,7 @@ from sparkconsole.layout.memory import choose_to_observe, choose_to_start
 
 
 async def start(cluster: Cluster, terminal: Terminal) -> bool:
-    is_new = await terminal.showing(
-        lambda: [(node.host, node.progress) for node in cluster.reading().nodes], cluster.up()
-    )
+    is_new = await terminal.showing(cluster.progress, cluster.up())
     for notice in cluster.reading().notices:
         tell(f"note: {notice}")
     return is_new

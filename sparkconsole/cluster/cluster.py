@@ -8,17 +8,17 @@ from typing import Any, Self
 
 from sparkconsole.client import Client, Delta, InterruptedAnswerError, Speed
 from sparkconsole.cluster.dry_run import dry_run
-from sparkconsole.cluster.launching import Launcher
 from sparkconsole.cluster.nodes import Nodes
 from sparkconsole.cluster.prompter import Prompter
 from sparkconsole.cluster.reading import Reading, base_url, read_nodes
+from sparkconsole.cluster.starting import Starter
 from sparkconsole.cluster.stopping import stop_layout
-from sparkconsole.layout.memory import Choice, remember_stop
+from sparkconsole.layout.memory import Choice, abandoned_clusters, remember_stop
 from sparkconsole.telemetry.history import History
 from worker.drivers import driver_for
 from worker.drivers.base import Command
 from worker.errors import SparkError
-from worker.protocol import State, Timing
+from worker.protocol import Progress, State, Timing
 
 CAUSE_WAIT_S = 8.0
 # The API's own default of 1 makes small models ramble.
@@ -30,10 +30,11 @@ class Cluster:
         self, choice: Choice, prompter: Prompter | None = None, timing: Timing | None = None
     ) -> None:
         self.choice = choice
-        self.nodes = Nodes(choice.layout.cluster, prompter or Prompter())
+        self._prompter = prompter or Prompter()
+        self.nodes = Nodes(choice.layout.cluster, self._prompter)
         self._timing = timing or Timing()
         self._intent: State | None = None
-        self._launcher: Launcher | None = None
+        self._starter: Starter | None = None
 
     async def __aenter__(self) -> Self:
         return self
@@ -52,6 +53,9 @@ class Cluster:
         await self.nodes.refresh()
         return self.reading()
 
+    def progress(self) -> list[tuple[str, Progress | None]]:
+        return [(node.host, node.progress) for node in self.reading().nodes]
+
     def machines(self) -> list[History]:
         """Each machine's samples once, the head's first: two agents on one machine read the same sensors."""
         histories: dict[str, History] = {}
@@ -68,24 +72,31 @@ class Cluster:
         self._check_layout()
         self._intent = "starting"
         try:
-            self._launcher = Launcher(self.choice, self.nodes, self._timing)
-            return await self._launcher.run()
+            self._starter = Starter(self.choice, self.nodes, self._prompter, self._timing)
+            return await self._starter.serve()
         finally:
             self._intent = None
 
+    async def pull(self) -> None:
+        """Brings the layout's model to its nodes, without disturbing what they serve."""
+        await Starter(self.choice, self.nodes, self._prompter, self._timing).pull()
+
     def let_go(self) -> None:
         """From now on, cancelling `up` leaves a committed launch to its agents."""
-        if self._launcher:
-            self._launcher.is_let_go = True
+        if self._starter:
+            self._starter.is_let_go = True
 
     async def down(self) -> bool:
         """Returns once every node has confirmed, with whether it was running."""
         self._intent = "stopping"
         try:
             was_running = await stop_layout(self.choice.name, self.nodes)
+            for earlier in abandoned_clusters(self.choice):
+                with Nodes(earlier, self._prompter) as nodes:
+                    was_running |= await stop_layout(self.choice.name, nodes)
         finally:
             self._intent = None
-        remember_stop(self.choice.name)
+        remember_stop(self.choice.name, everywhere=True)
         return was_running
 
     async def client(self) -> Client:

@@ -6,6 +6,7 @@ from sparkconsole.cluster.nodes import Nodes
 from sparkconsole.layout.hosts import LOCAL
 from sparkconsole.layout.memory import Choice
 from worker.drivers.base import Command, Placement
+from worker.drivers.fabric import NodeFabric
 from worker.drivers.launching import endpoint_host, engine_command
 from worker.protocol import Endpoint, Launch, LaunchNode
 
@@ -36,6 +37,8 @@ def dry_run(choice: Choice, nodes: Nodes) -> dict[str, Command]:
         host=endpoint_host(launch), port=layout.serve.port, api_key="<key>" if has_key else None
     )
     return {
-        node.name: engine_command(Placement(launch, index, Path(layout.model), STAND_IN_PORT, endpoint), [])
+        node.name: engine_command(
+            Placement(launch, index, Path(layout.model), STAND_IN_PORT, endpoint), NodeFabric()
+        )
         for index, node in enumerate(nodes)
     }

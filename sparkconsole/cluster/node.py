@@ -21,6 +21,7 @@ from worker.protocol import (
     Hello,
     LaunchStatus,
     LogText,
+    NodeInfo,
     Poll,
     Progress,
     ReadLog,
@@ -45,6 +46,7 @@ class Node:
         self.location: agents.Location | None = None
         self.greeting: Greeting | None = None  # set while there is an agent to talk to
         self.launch: LaunchStatus | None = None
+        self.pull: LaunchStatus | None = None
         self.history = History()
         self.activity: Progress | None = None  # what this console is doing to the node
         self.error: SparkError | None = None  # why it cannot be read
@@ -55,6 +57,29 @@ class Node:
     @property
     def live_launch(self) -> LaunchStatus | None:
         return self.launch if self.launch and self.launch.state not in ENDED else None
+
+    @property
+    def live_pull(self) -> LaunchStatus | None:
+        return self.pull if self.pull and self.pull.state not in ENDED else None
+
+    @property
+    def has_current_agent(self) -> bool:
+        return self.greeting is not None and self.greeting.code == worker_digest()
+
+    @property
+    def has_usable_agent(self) -> bool:
+        """A busy agent stays, whatever its version."""
+        return self.has_current_agent or bool(self.greeting and (self.live_launch or self.live_pull))
+
+    @property
+    def info(self) -> NodeInfo:
+        if not self.greeting:
+            raise ConnectionLostError
+        return self.greeting.info
+
+    @property
+    def ssh_address(self) -> str | None:
+        return self.location["ssh_address"] if self.location else None
 
     @property
     def identity(self) -> str:
@@ -101,19 +126,19 @@ class Node:
         else:
             self.error = None
 
-    async def start_agent(self, python: str) -> Greeting:
-        """An agent of another version is replaced, which it refuses unless it is idle."""
-        if self.greeting and self.greeting.code != worker_digest():
+    async def start_agent(self, python: str) -> None:
+        """An idle agent of another version is replaced."""
+        if self.greeting:
             await self.retire_agent(forget=False)
-        if not self.greeting:
-            digest = worker_digest()
-            folder = await self.remote.call(code.find, digest) or await self.remote.call(
-                code.install, digest, worker_files()
-            )
-            await self.remote.call(agents.start, self.slot, python, folder)
-            await self._attach()
+        digest = worker_digest()
+        folder = await self.remote.call(code.find, digest) or await self.remote.call(
+            code.install, digest, worker_files()
+        )
+        await self.remote.call(agents.start, self.slot, python, folder)
+        await self._attach()
+
+    async def greet(self) -> None:
         self.greeting = await self.ask(Hello(), Greeting)
-        return self.greeting
 
     async def retire_agent(self, forget: bool) -> None:
         """Returns once the agent's process is gone. With `forget`, so is the record of its last launch."""
@@ -143,7 +168,7 @@ class Node:
     def detach(self) -> None:
         if self._link:
             self._link.close()
-        self._link = self.greeting = None
+        self._link = self.greeting = self.pull = None
 
     async def _attach(self) -> None:
         async with self._attaching:
@@ -161,9 +186,9 @@ class Node:
 
     async def _poll(self) -> None:
         if not self.greeting:
-            self.greeting = await self.ask(Hello(), Greeting)
+            await self.greet()
             self._last_sample_at = 0.0
         report = await self.ask(Poll(samples_after=self._last_sample_at), Report)
-        self.launch = report.launch
+        self.launch, self.pull = report.launch, report.pull
         self.history.add(report)
         self._last_sample_at = max([self._last_sample_at, *(sample.at for sample in report.samples)])

@@ -26,6 +26,12 @@ class Nodes:
         hosts = cluster.hosts
         self.all = [self._node(host, slot=hosts[:index].count(host)) for index, host in enumerate(hosts)]
 
+    def __enter__(self) -> "Nodes":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
     def __iter__(self) -> Iterator[Node]:
         return iter(self.all)
 

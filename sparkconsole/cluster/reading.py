@@ -112,6 +112,6 @@ def _read_node(node: Node, view: LaunchStatus | None) -> NodeReading:
         agent_pid=node.greeting.pid if node.greeting else None,
         engine_pids=view.engine_pids if view else [],
         shard=view.shard if view and state not in ENDED else None,
-        progress=node.activity or (view.progress if view else None),
+        progress=node.activity or (busy.progress if (busy := node.live_pull or view) else None),
         sample=(node.history.at(time.monotonic()) if node.greeting else None) or NO_SAMPLE,
     )

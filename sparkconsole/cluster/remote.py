@@ -17,6 +17,11 @@ PYTHONS = ("python3", "python3.14", "python3.13", "python3.12", "python3.11")
 # Marks the answer among whatever the user's shell start-up files print.
 MARK = "sparkconsole-result:"
 
+_STANDARD_LIBRARY_ONLY = (
+    *("__init__", "errors", "folders", "logfile", "stored"),
+    *("spec/__init__", "spec/checkpoint", "store/__init__", "store/cache"),
+)
+
 _SCRIPT = """\
 for python in {pythons}; do
   if "$python" -ISc 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null </dev/null; then
@@ -29,7 +34,8 @@ exit 127
 """
 
 _PROGRAM = """\
-import importlib, importlib.util, json, sys
+import importlib, importlib.util, json, signal, sys
+signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
 
 class Sent:
     sources = {sources!a}
@@ -90,7 +96,7 @@ def _shell_path(path: str) -> str:
 
 @cache
 def _sources() -> dict[str, str]:
-    shared = [PACKAGE / f"{name}.py" for name in ("__init__", "errors", "folders", "logfile", "stored")]
+    shared = [PACKAGE / f"{name}.py" for name in _STANDARD_LIBRARY_ONLY]
     return {
         ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(
             ".__init__"

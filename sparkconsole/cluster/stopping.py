@@ -17,10 +17,21 @@ async def stop_launch(nodes: Nodes, launch_id: str) -> None:
     async def stop(node: Node) -> None:
         if not node.error:
             with suppress(SparkError):  # It may never have had this launch; the caller checks what is left.
-                node.launch = await node.ask(Stop(launch_id=launch_id), LaunchStatus, STOP_TIMEOUT_S)
+                await node.ask(Stop(launch_id=launch_id), LaunchStatus, STOP_TIMEOUT_S)
+            await node.refresh()
 
-    await stop(nodes.head)
-    await asyncio.gather(*map(stop, nodes.all[1:]))
+    def is_head(node: Node) -> bool:
+        return any(view and view.id == launch_id and view.endpoint for view in (node.launch, node.pull))
+
+    head = next(filter(is_head, nodes), nodes.head)
+    await stop(head)
+    await asyncio.gather(*(stop(node) for node in nodes if node is not head))
+
+
+async def retire_idle_agents(nodes: Nodes, forget: bool) -> None:
+    await nodes.refresh()
+    idle = [node for node in nodes if not (node.live_launch or node.live_pull or node.error)]
+    await on_each(idle, "stopping its agent", lambda node: node.retire_agent(forget))
 
 
 async def stop_layout(name: str, nodes: Nodes) -> bool:
@@ -32,8 +43,10 @@ async def stop_layout(name: str, nodes: Nodes) -> bool:
         await stop_launch(nodes, launch_id)
 
     async def confirm(node: Node) -> None:
-        if node.error and not node.location:
+        if node.error and not node.greeting and not (node.location and node.location["pid"]):
             raise node.error
+        if node.live_pull and not node.live_launch:
+            return  # Its agent is bringing a model, and exits by itself after that.
         if node.error or node.greeting or node.launch:
             await node.retire_agent(forget=not node.launch or node.launch.name == name)
             node.error = None

@@ -1,10 +1,12 @@
 """How the console reaches a host. Everything past this point is the same for `local` and for SSH."""
 
 import asyncio
+import shutil
 import socket
 from asyncio.subprocess import PIPE
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Protocol
 
 from worker.ports import reachable_at
@@ -34,6 +36,11 @@ class Transport(Protocol):
     async def reach_port(self, host: str, port: int) -> tuple[str, int]:
         """An address here that leads to a port there."""
 
+    async def offer_port(self, port: int) -> int:
+        """A loopback port there that leads to a loopback port here."""
+
+    async def upload(self, file: Path, destination: str) -> None: ...
+
     def close(self) -> None: ...
 
 
@@ -58,6 +65,12 @@ class LocalTransport:
 
     async def reach_port(self, host: str, port: int) -> tuple[str, int]:
         return reachable_at(host), port
+
+    async def offer_port(self, port: int) -> int:
+        return port
+
+    async def upload(self, file: Path, destination: str) -> None:
+        await asyncio.to_thread(shutil.copyfile, file, destination)
 
     def close(self) -> None:
         pass

@@ -1,6 +1,7 @@
 """Which layout a command means, given what `up` was told before."""
 
 import fcntl
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,10 +11,10 @@ from pydantic import BaseModel, ValidationError
 
 from sparkconsole.folders import state_folder
 from sparkconsole.layout import catalogue
-from sparkconsole.layout.loading import load_layout
+from sparkconsole.layout.loading import load_layout, resolve_layout
 from worker import stored
 from worker.errors import SparkError
-from worker.spec.layout import Layout
+from worker.spec.layout import ClusterSection, Layout
 
 DEFAULT_LAYOUT = "local"
 MOST_REMEMBERED = 100
@@ -32,6 +33,9 @@ class Remembered(BaseModel):
     layout: Layout  # as last launched: these are the hosts to stop, whatever the file says now
     overrides: list[str] = []  # of the last launch that served
     is_running: bool = False
+    abandoned: list[
+        ClusterSection
+    ] = []  # where earlier launches ran, and were never confirmed to have stopped
 
 
 class Memory(BaseModel):
@@ -59,24 +63,61 @@ def choose_for_console(layout: str | None, overrides: Sequence[str] | None) -> C
     return (choose_to_observe if before and before.is_running else choose_to_start)(layout, overrides)
 
 
+def choose_for_models(layout: str | None, hosts: str | None, model: str | None = None) -> Choice:
+    """A layout's nodes if one is named, and otherwise every node of the saved cluster."""
+    overrides = [f"{key}={value}" for key, value in (("cluster.hosts", hosts), ("model", model)) if value]
+    if layout:
+        return choose_to_start(layout, overrides or None)
+    everywhere = resolve_layout(
+        {"model": "none", "parallel": {"pp": "auto"}}, Path("command line"), overrides
+    )
+    return Choice(f"a pull of {everywhere.model}", Path(), tuple(overrides), everywhere)
+
+
 def remember_launch(choice: Choice, has_served: bool) -> None:
     with _editing() as memory:
-        before = memory.layouts.pop(choice.name, None)
-        kept = before.overrides if before and before.path == str(choice.path) else []
-        overrides = list(choice.overrides) if has_served else kept
-        memory.layouts[choice.name] = Remembered(
-            path=str(choice.path), layout=choice.layout, overrides=overrides, is_running=True
-        )
-        for name in [name for name, entry in memory.layouts.items() if not entry.is_running][
-            :-MOST_REMEMBERED
-        ]:
+        entry = Remembered(path=str(choice.path), layout=choice.layout, is_running=True)
+        if before := memory.layouts.pop(choice.name, None):
+            entry.overrides = before.overrides if before.path == entry.path else []
+            entry.abandoned = _unconfirmed(before, choice)
+        if has_served:
+            entry.overrides = list(choice.overrides)
+        memory.layouts[choice.name] = entry
+        settled = [
+            name for name, other in memory.layouts.items() if not (other.is_running or other.abandoned)
+        ]
+        for name in settled[:-MOST_REMEMBERED]:
             del memory.layouts[name]
 
 
-def remember_stop(name: str) -> None:
+def remember_use(choice: Choice) -> None:
+    """Makes it the one that a command means when it names none."""
     with _editing() as memory:
-        if name in memory.layouts:
-            memory.layouts[name].is_running = False
+        before = memory.layouts.pop(choice.name, None)
+        is_needed = before and (before.is_running or before.abandoned)
+        memory.layouts[choice.name] = (
+            before if before and is_needed else Remembered(path=str(choice.path), layout=choice.layout)
+        )
+
+
+def remember_stop(name: str, everywhere: bool = False) -> None:
+    with _editing() as memory:
+        if entry := memory.layouts.get(name):
+            entry.is_running = False
+            entry.abandoned = [] if everywhere else entry.abandoned
+
+
+def abandoned_clusters(choice: Choice) -> list[ClusterSection]:
+    """Other hosts on which this layout may still be running."""
+    before = _read().layouts.get(choice.name)
+    return _unconfirmed(before, choice) if before else []
+
+
+def _unconfirmed(before: Remembered, choice: Choice) -> list[ClusterSection]:
+    clusters = [*before.abandoned, *([before.layout.cluster] if before.is_running else [])]
+    return [
+        cluster for cluster in clusters if not Counter(cluster.hosts) <= Counter(choice.layout.cluster.hosts)
+    ]
 
 
 def _identify(layout: str | None) -> tuple[str, Path, Remembered | None]:

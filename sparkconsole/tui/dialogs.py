@@ -70,18 +70,18 @@ class SecretQuestion(ModalScreen[str | None]):
 
 
 class DialogPrompter(Prompter):
-    """After a no it asks nothing more until `is_muted` is cleared, or each refresh would ask again."""
+    """A login that was turned down is not asked about until `is_muted` is cleared, or each refresh would."""
 
     def __init__(self, app: App[Any]) -> None:
         self.is_muted = False
         self._app = app
 
     async def confirm(self, question: str) -> bool:
-        if not self.is_muted:
-            self.is_muted = await self._app.push_screen_wait(Question(question, [YES])) != YES.name
-        return not self.is_muted
+        return await self._app.push_screen_wait(Question(question, [YES])) == YES.name
 
-    trust = confirm
+    async def trust(self, question: str) -> bool:
+        self.is_muted = self.is_muted or not await self.confirm(question)
+        return not self.is_muted
 
     async def secret(self, question: str) -> str | None:
         answer = None if self.is_muted else await self._app.push_screen_wait(SecretQuestion(question))

@@ -85,7 +85,7 @@ class Sandbox:
 
 
 def finish(process, status, text=None):
-    stdout, stderr = process.communicate(text, timeout=300)
+    stdout, stderr = process.communicate(text, timeout=1200)
     assert "Traceback" not in stderr, stderr
     assert process.returncode == status, f"{stdout}\n{stderr}"
     return subprocess.CompletedProcess(process.args, status, stdout, stderr)

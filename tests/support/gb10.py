@@ -71,7 +71,7 @@ def fake_gb10(root, monkeypatch, number=1, gid_indices=(3, 3)):
         for name, address in addresses.items()
     }
     monkeypatch.setattr(
-        psutil, "net_if_stats", lambda: {name: SimpleNamespace(isup=True) for name in addresses}
+        psutil, "net_if_stats", lambda: {name: SimpleNamespace(isup=True, mtu=1500) for name in addresses}
     )
     monkeypatch.setattr(psutil, "net_if_addrs", lambda: listed)
     monkeypatch.setattr(psutil, "net_io_counters", lambda **_: traffic)

@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 import time
+from pathlib import Path
 
 import zmq
 import zmq.asyncio
@@ -13,6 +14,7 @@ import zmq.asyncio
 from worker import rpc
 from worker.agent.agent import Agent
 from worker.agent.log import open_log
+from worker.bootstrap import versions
 from worker.folders import AgentFiles
 from worker.wire import MAX_MESSAGE_BYTES
 
@@ -55,4 +57,6 @@ async def run(files: AgentFiles) -> None:
 if __name__ == "__main__":
     own_files = AgentFiles(int(sys.argv[1]))
     if take_lock(own_files):
+        versions.hold(Path.cwd())
+        versions.hold(Path(sys.prefix))
         asyncio.run(run(own_files))

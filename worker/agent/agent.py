@@ -11,6 +11,7 @@ from worker import stored
 from worker.agent.follower import Follower
 from worker.agent.head import Head
 from worker.agent.probes.machine import Machine
+from worker.agent.probes.reach import reachable
 from worker.agent.run import Run
 from worker.errors import SparkError
 from worker.folders import AgentFiles
@@ -25,6 +26,8 @@ from worker.protocol import (
     LaunchStatus,
     LogText,
     Poll,
+    Reach,
+    Reached,
     ReadLog,
     Report,
     Retire,
@@ -48,17 +51,23 @@ class Agent:
         self._files = files
         self._start_new_log = start_new_log
         self._machine = Machine()
-        self._run: Run | None = None
+        self._runs: dict[bool, Run] = {}  # by whether it will serve
         self._inherited = after_its_agent(stored.load(files.last_status))
         self._samples: deque[Sample] = deque(maxlen=KEPT_SAMPLES)
         self._changing = asyncio.Lock()
         self._needed_at = time.monotonic()
+
+    @property
+    def _run(self) -> Run | None:
+        return self._runs.get(True)
 
     async def answer(self, request: Message) -> Message:
         self._needed_at = time.monotonic()
         match request:
             case Hello():
                 return Greeting(pid=os.getpid(), code=CODE, info=self._machine.describe())
+            case Reach(addresses=addresses):
+                return Reached(addresses=await reachable(addresses))
             case Poll(samples_after=after):
                 return self._report(after)
             case Claim():
@@ -90,8 +99,8 @@ class Agent:
                 self._needed_at = time.monotonic()
 
     async def close(self) -> None:
-        if self._run:
-            await self._run.close()
+        for run in self._runs.values():
+            await run.close()
 
     async def _sample(self) -> None:
         sample = await asyncio.to_thread(self._machine.sample)
@@ -105,28 +114,34 @@ class Agent:
         return Report(
             now=time.monotonic(),
             launch=self._run.status if self._run else self._inherited,
+            pull=pull.status if (pull := self._runs.get(False)) else None,
             samples=samples[-1:] if after is None else samples,
         )
 
     async def _claim(self, claim: Claim) -> Claimed:
-        if busy := self._busy_with():
-            return Claimed(busy_with=busy)
+        """A node takes part in one launch that serves and, beside it, one that only brings a model."""
+        will_serve = claim.launch.purpose == "serve"
+        if before := self._runs.get(will_serve):
+            if not before.has_ended:
+                return Claimed(busy_with=before.status)
+            await self._runs.pop(will_serve).close()
         if self.retired.is_set():
             raise SparkError("its agent is just exiting; try again")
-        await self.close()
-        self._run = None
-        self._start_new_log()
+        if will_serve:
+            self._inherited = None
+            self._start_new_log()
         if claim.index == 0:
-            self._run = Head(claim.launch, self._files, self._machine)
+            self._runs[will_serve] = Head(claim.launch, self._files, self._machine)
             return Claimed()
-        self._run = Follower(claim.launch, claim.index, self._files, self._machine)
-        return Claimed(peer_port=self._run.peer_port)
+        follower = self._runs[will_serve] = Follower(claim.launch, claim.index, self._files, self._machine)
+        return Claimed(peer_port=follower.peer_port)
 
     def _busy_with(self) -> LaunchStatus | None:
-        return self._run.status if self._run and not self._run.has_ended else None
+        return next((run.status for run in self._runs.values() if not run.has_ended), None)
 
     def _named(self, launch_id: str) -> Run:
         """ZeroMQ delivers queued messages after a reconnect, so a command may be for a launch long gone."""
-        if not self._run or self._run.launch.id != launch_id:
-            raise SparkError("that launch is not this node's current one")
-        return self._run
+        for run in self._runs.values():
+            if run.launch.id == launch_id:
+                return run
+        raise SparkError("that launch is not this node's current one")

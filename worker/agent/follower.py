@@ -8,8 +8,9 @@ import zmq
 import zmq.asyncio
 
 from worker import rpc
+from worker.agent.failures import FailedError
 from worker.agent.probes.machine import Machine
-from worker.agent.run import FailedError, Run
+from worker.agent.run import Run
 from worker.drivers.launching import endpoint_host
 from worker.errors import SparkError
 from worker.folders import AgentFiles
@@ -32,10 +33,9 @@ class Follower(Run):
         self.spawn(self._expect_beats())
 
     async def start(self) -> None:
-        fetched = await self.fetch(await self.until(lambda: self._orders.model))
         head_port = await self.until(lambda: self._orders.head_port)
         endpoint = Endpoint(host=endpoint_host(self.launch), port=self.launch.layout.serve.port)
-        self.spawn(self.run_engine(fetched.folder, head_port, endpoint))
+        self.spawn(self.run_engine(head_port, endpoint))
         self.mark_serving(await self.until(lambda: self._orders.serving_since))
 
     async def close(self) -> None:
@@ -49,6 +49,7 @@ class Follower(Run):
         if isinstance(request, Stop):
             return await self.stop(request.failure)
         self._orders = request
+        self.take_job(request.model_job)
         self._deadline = time.monotonic() + self.timing.silence_s
         self.notify()
         with suppress(TimeoutError):

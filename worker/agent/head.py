@@ -1,6 +1,7 @@
 """The first node of a launch, which leads the others and speaks for all."""
 
 import asyncio
+import itertools
 import secrets
 import time
 from contextlib import suppress
@@ -10,14 +11,27 @@ import zmq
 import zmq.asyncio
 
 from worker import stored
+from worker.agent.distribution import distribute
+from worker.agent.failures import FailedError, first_cause
 from worker.agent.probes.engine import EngineMeter
 from worker.agent.probes.machine import Machine
-from worker.agent.run import FailedError, Run, first_cause
+from worker.agent.run import Run
 from worker.drivers.launching import endpoint_host
 from worker.errors import SparkError
 from worker.folders import AgentFiles
 from worker.ports import free_port, listen
-from worker.protocol import ENDED, Beat, Endpoint, EngineSample, Failure, Launch, LaunchStatus, Stop
+from worker.protocol import (
+    ENDED,
+    Beat,
+    Endpoint,
+    EngineSample,
+    Failure,
+    Launch,
+    LaunchStatus,
+    ModelJob,
+    ModelOutcome,
+    Stop,
+)
 from worker.rpc import Link, NoAnswerError
 from worker.sockets import tcp
 
@@ -27,6 +41,7 @@ class Peer:
     name: str
     link: Link
     status: LaunchStatus | None = None
+    job: ModelJob | None = None
     is_lost: bool = False
 
 
@@ -35,11 +50,13 @@ class Head(Run):
         self._endpoint = Endpoint(
             host=endpoint_host(launch), port=launch.layout.serve.port, api_key=_key(launch, files)
         )
-        listen(self._endpoint.host, self._endpoint.port).close()
+        if launch.purpose == "serve":
+            listen(self._endpoint.host, self._endpoint.port).close()
         super().__init__(launch, 0, files, machine)
         self.update(endpoint=self._endpoint)
-        self._meter = EngineMeter(self.driver, self._endpoint)
+        self._meter: EngineMeter | None = None
         self._orders = Beat(launch_id=launch.id)
+        self._job_ids = itertools.count(1)
         self._peers: list[Peer] = []
         self._committed = asyncio.Event()
         self._sampled = asyncio.Event()
@@ -59,24 +76,28 @@ class Head(Run):
             await asyncio.wait_for(self._committed.wait(), self.timing.commit_s)
         except TimeoutError:
             raise SparkError("the console that began this launch never committed it") from None
-        fetched = await self.fetch(self.launch.layout.model)
-        self._order(model=fetched.pinned)
-        await self.until(lambda: all(peer.status and peer.status.has_model for peer in self._peers))
+        await distribute(self.launch, self._assign)
+        if not self.will_serve:
+            self.update(is_complete=True)
+            self.end_with(None)
+            return
 
         head_port = free_port(self.launch.nodes[0].address)
         self._order(head_port=head_port)
-        self.spawn(self.run_engine(fetched.folder, head_port, self._endpoint))
-        while not await asyncio.to_thread(self._meter.is_healthy):
+        self.spawn(self.run_engine(head_port, self._endpoint))
+        meter = EngineMeter(self.driver, self._endpoint)
+        while not await asyncio.to_thread(meter.is_healthy):
             await asyncio.sleep(0.1)
 
-        await asyncio.to_thread(self._meter.read, time.monotonic())
+        await asyncio.to_thread(meter.read, time.monotonic())
+        self._meter = meter
         self._order(serving_since=time.time())
         await self.until(lambda: all(peer.status and peer.status.state == "serving" for peer in self._peers))
         await self._sampled.wait()  # So that a reading right after `up` has rates.
         self.mark_serving(self._orders.serving_since)
 
     async def sample_engine(self) -> EngineSample:
-        if not self._orders.serving_since:
+        if not self._meter:
             return EngineSample()
         sample = await asyncio.to_thread(self._meter.read, time.monotonic())
         self._sampled.set()
@@ -87,6 +108,24 @@ class Head(Run):
         await asyncio.gather(*(self._dismiss(peer, stop) for peer in self._peers))
         others = [peer.status.failure for peer in self._peers if peer.status and peer.status.failure]
         return failure and first_cause([failure, *others])
+
+    async def _assign(self, jobs: dict[int, ModelJob]) -> dict[int, ModelOutcome]:
+        job_id = next(self._job_ids)
+        jobs = {index: job.model_copy(update={"id": job_id}) for index, job in jobs.items()}
+        self.take_job(jobs.get(0))
+        for index, peer in enumerate(self._peers, start=1):
+            peer.job = jobs.get(index)
+        self._order()
+
+        def outcomes() -> dict[int, ModelOutcome]:
+            statuses = enumerate([self.status, *(peer.status for peer in self._peers)])
+            latest = {index: status.model_outcome for index, status in statuses if status}
+            return {
+                index: outcome for index, outcome in latest.items() if outcome and outcome.job_id == job_id
+            }
+
+        await self.until(lambda: len(outcomes()) == len(jobs))
+        return outcomes()
 
     def _order(self, **orders: object) -> None:
         self._orders = self._orders.model_copy(update=orders)
@@ -99,7 +138,9 @@ class Head(Run):
 
     async def _beat(self, peer: Peer) -> None:
         try:
-            peer.status = await peer.link.ask(self._orders, LaunchStatus, self.timing.silence_s)
+            peer.status = await peer.link.ask(
+                self._orders.model_copy(update={"model_job": peer.job}), LaunchStatus, self.timing.silence_s
+            )
         except NoAnswerError as error:
             peer.is_lost = True
             cause = str(error) if peer.status else f"{self.name} cannot reach it over the fabric"

@@ -1,10 +1,8 @@
 """One node's part in a launch: what the head and its followers do alike."""
 
 import asyncio
-import sys
 import time
 from abc import ABC, abstractmethod
-from asyncio.subprocess import PIPE
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import asdict
@@ -12,32 +10,37 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from worker import stored
+from worker.agent.failures import FailedError, first_cause
+from worker.agent.jobs import run_job
 from worker.agent.log import agent_log, engine_log
 from worker.agent.probes.machine import Machine
 from worker.agent.supervisor import ProcessGroup, supervised
+from worker.bootstrap import versions
 from worker.drivers import driver_for
-from worker.drivers.base import Cause, Command, Notice, Placement
-from worker.drivers.launching import engine_command, fabric_interfaces
+from worker.drivers.base import Cause, Driver, Notice, Placement
+from worker.drivers.fabric import resolve_fabric
+from worker.drivers.launching import engine_command
 from worker.errors import InputError, SparkError
 from worker.folders import AgentFiles
 from worker.processes import describe_exit
-from worker.protocol import Endpoint, EngineSample, Failure, Launch, LaunchStatus, Progress
+from worker.protocol import (
+    Endpoint,
+    EngineSample,
+    Failure,
+    Launch,
+    LaunchStatus,
+    ModelJob,
+    ModelOutcome,
+    Progress,
+)
 from worker.sockets import LaunchSockets
-from worker.store.job import Event, Fetched, Job
+from worker.spec.hazards import launch_hazards
+from worker.store.job import Assignment
 
 T = TypeVar("T")
 
 MOST_REMARKS = 8
 WAITING = "waiting for the other nodes"
-
-
-class FailedError(Exception):
-    def __init__(self, failure: Failure) -> None:
-        self.failure = failure
-
-
-def first_cause(failures: list[Failure]) -> Failure:
-    return min(failures, key=lambda failure: failure.is_symptom)
 
 
 class Run(ABC):
@@ -47,7 +50,6 @@ class Run(ABC):
         self.index = index
         self.name = launch.nodes[index].name
         self.timing = launch.timing
-        self.driver = driver_for(layout)
         self.status = LaunchStatus(
             id=launch.id,
             name=launch.name,
@@ -57,7 +59,10 @@ class Run(ABC):
             node=self.name,
         )
         self._files = files
-        self._interfaces = fabric_interfaces(launch, index, machine.describe().interfaces)
+        info = machine.describe()
+        self._fabric = resolve_fabric(launch, index, info.interfaces)
+        self._job: ModelJob | None = None
+        self._job_task: asyncio.Task[None] | None = None
         self._engine: ProcessGroup | None = None
         self._changed = asyncio.Event()
         self._causes: list[Failure] = []
@@ -65,9 +70,12 @@ class Run(ABC):
         self._progress_at = time.monotonic()
         self._outcome: asyncio.Future[Failure | None] = asyncio.get_running_loop().create_future()
         self._tasks: list[asyncio.Task[None]] = []
-        stored.store(files.launch, {"index": index, "launch": launch.model_dump()})
+        if self.will_serve:
+            stored.store(files.launch, {"index": index, "launch": launch.model_dump()})
+            machine.meter_link(self._fabric.interfaces)
+            hazards = [*self._fabric.warnings, *launch_hazards(launch, info)]
+            self.update(notices=[f"{self.name}: {hazard}" for hazard in hazards])
         self.sockets = LaunchSockets(launch.secret)
-        machine.meter_link(self._interfaces)
         self.update(state="starting", progress=Progress(phase=WAITING))
         self._lifetime = asyncio.create_task(self._live())
 
@@ -87,19 +95,30 @@ class Run(ABC):
         self.sockets.close()
 
     @property
+    def driver(self) -> Driver:
+        return driver_for(self.launch.layout)
+
+    @property
+    def will_serve(self) -> bool:
+        return self.launch.purpose == "serve"
+
+    @property
     def has_ended(self) -> bool:
         return self._lifetime.done()
 
     async def stop(self, failure: Failure | None = None) -> LaunchStatus:
-        self._end_with(failure)
+        self.end_with(failure)
         await asyncio.shield(self._lifetime)
         return self.status
 
-    def spawn(self, work: Awaitable[None]) -> None:
+    def spawn(self, work: Awaitable[None]) -> asyncio.Task[None]:
         """Runs `work` until the launch ends. If it fails, so does the launch."""
         task = asyncio.ensure_future(work)
         task.add_done_callback(self._on_task_done)
         self._tasks.append(task)
+        if self._outcome.done():
+            task.cancel()
+        return task
 
     def update(self, **changes: Any) -> None:
         before, self.status = self.status, self.status.model_copy(update=changes)
@@ -110,7 +129,7 @@ class Run(ABC):
                 not before.progress or before.progress.phase != progress.phase
             ):
                 agent_log.info(progress.phase)
-        if "state" in changes:
+        if "state" in changes and self.will_serve:
             failure = self.status.failure
             agent_log.info(self.status.state + (f": {failure.node}: {failure.message}" if failure else ""))
             with suppress(SparkError):  # A full disk must not keep a launch from stopping.
@@ -133,39 +152,34 @@ class Run(ABC):
         self._changed.set()
         self._changed.clear()
 
-    async def fetch(self, model: str) -> Fetched:
-        """In a process of its own, so that the hub's client and a hung mount both stay out of the agent."""
-        self.update(progress=Progress(phase="looking for the model"))
-        events: list[Event] = []
+    def take_job(self, job: ModelJob | None) -> None:
+        """Ends the job before it. A job that shares the model goes on doing so until then."""
+        if job == self._job:
+            return
+        if self._job_task:
+            self._job_task.cancel()
+        self._job, self._job_task = job, self.spawn(self._work_on(job)) if job else None
 
-        def on_line(line: str) -> None:
-            if not (event := Event.parse(line)):
-                agent_log.info(line)
-            elif event.progress:
-                self.update(progress=event.progress)
+    async def _work_on(self, job: ModelJob) -> None:
+        def on_event(event: Progress | ModelOutcome) -> None:
+            if isinstance(event, Progress):
+                self.update(progress=event)
             else:
-                events.append(event)
+                self.update(model_outcome=event, progress=Progress(phase=WAITING))
 
-        command = Command([sys.executable, "-m", "worker.store"], dict(self.launch.layout.runtime.env))
-        async with supervised(command, on_line, self.timing.grace_s, stdin=PIPE) as group:
-            await group.main.communicate(
-                Job(model=model, layout=self.launch.layout).model_dump_json().encode()
-            )
-        if not events:
-            raise SparkError(
-                f"fetching {model} {describe_exit(await group.main.wait())}; see `sparkconsole logs`"
-            )
-        if not (fetched := events[0].fetched):
-            raise (InputError if events[0].is_input else SparkError)(events[0].error)
-        self.update(has_model=True, progress=Progress(phase=WAITING))
-        return fetched
+        self.update(progress=Progress(phase="looking for the model"))
+        await run_job(Assignment(launch=self.launch, job=job), on_event)
 
-    async def run_engine(self, folder: str, head_port: int, endpoint: Endpoint) -> None:
+    async def run_engine(self, head_port: int, endpoint: Endpoint) -> None:
         """Only ever ends by failing or being cancelled."""
-        placement = Placement(self.launch, self.index, Path(folder), head_port, endpoint)
+        assert self.status.model_outcome and self.status.model_outcome.folder
+        placement = Placement(
+            self.launch, self.index, Path(self.status.model_outcome.folder), head_port, endpoint
+        )
+        versions.hold(Path(self.launch.nodes[self.index].python).parent.parent)
         shard = await asyncio.to_thread(self.driver.describe_shard, placement)
         self.update(shard=shard, progress=Progress(phase="starting the engine"))
-        command = engine_command(placement, self._interfaces)
+        command = engine_command(placement, self._fabric)
         async with supervised(command, self._on_engine_line, self.timing.grace_s) as self._engine:
             status = await self._engine.main.wait()
         detail = f": {self._last_line}" if status > 0 else ""
@@ -205,10 +219,11 @@ class Run(ABC):
         await asyncio.gather(*self._tasks, return_exceptions=True)
         self._engine = None
         failure = await self.wind_up(failure and first_cause([failure, *self._causes]))
-        self._files.launch.unlink(missing_ok=True)
+        if self.will_serve:
+            self._files.launch.unlink(missing_ok=True)
         self.update(state="failed" if failure else "stopped", failure=failure, progress=None, engine_pids=[])
 
-    def _end_with(self, failure: Failure | None) -> None:
+    def end_with(self, failure: Failure | None) -> None:
         if not self._outcome.done():
             self._outcome.set_result(failure)
 
@@ -216,11 +231,9 @@ class Run(ABC):
         if task.cancelled() or not (error := task.exception()):
             return
         if isinstance(error, FailedError):
-            self._end_with(error.failure)
+            self.end_with(error.failure)
         elif isinstance(error, SparkError):
-            self._end_with(
-                Failure(node=self.name, message=str(error), is_input=isinstance(error, InputError))
-            )
+            self.end_with(Failure(node=self.name, message=str(error), is_input=isinstance(error, InputError)))
         else:
             agent_log.error("a task failed", exc_info=error)
-            self._end_with(Failure(node=self.name, message=f"its agent failed with {error!r}"))
+            self.end_with(Failure(node=self.name, message=f"its agent failed with {error!r}"))

@@ -27,6 +27,7 @@ class Location(TypedDict):
     is_listening: bool
     last_status: dict[str, Any] | None
     python: str
+    ssh_address: str | None
 
 
 def locate(slot: int) -> Location:
@@ -39,6 +40,7 @@ def locate(slot: int) -> Location:
         is_listening=_is_listening(files.socket),
         last_status=stored.load(files.last_status),
         python=sys.executable,
+        ssh_address=next(iter(os.environ.get("SSH_CONNECTION", "").split()[2:]), None),
     )
 
 

@@ -4,12 +4,17 @@ import shutil
 import tempfile
 from pathlib import Path
 
+from worker.bootstrap import versions
 from worker.folders import cache_folder
 
 
 def find(digest: str) -> str | None:
     folder = cache_folder() / "code" / digest
-    return str(folder) if folder.is_dir() else None
+    if not (folder / versions.MARKER).exists():
+        return None
+    versions.mark_used(folder)
+    versions.remove_others(folder, "*")
+    return str(folder)
 
 
 def install(digest: str, files: dict[str, str]) -> str:
@@ -21,9 +26,10 @@ def install(digest: str, files: dict[str, str]) -> str:
         for name, text in files.items():
             (draft / name).parent.mkdir(parents=True, exist_ok=True)
             (draft / name).write_text(text, encoding="utf-8")
+        versions.mark_used(draft)
         draft.rename(folder)
     except OSError:
         shutil.rmtree(draft, ignore_errors=True)
         if not folder.is_dir():
             raise
-    return str(folder)
+    return find(digest) or str(folder)

@@ -25,6 +25,7 @@ Number = BeforeValidator(_not_boolean)
 Count = Annotated[int, Number, Field(ge=1, le=2**31)]
 Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, pattern=r"^[^\x00-\x1f]*$")]
 HeaderText = Annotated[str, StringConstraints(strip_whitespace=True, pattern=r"^[!-~]+$")]
+HostPatterns = Annotated[list[Text], BeforeValidator(_listed)]
 
 MAX_RANKS = 1024
 RankCount = Annotated[int, Number, Field(ge=1, le=MAX_RANKS)]
@@ -35,7 +36,7 @@ class Section(BaseModel):
 
 
 class ClusterSection(Section):
-    hosts: Annotated[list[Text], BeforeValidator(_listed)] = []
+    hosts: HostPatterns = []
     nodes: Count | None = None
     hardware: Text | None = None
     ssh_config: Text | None = None

@@ -1,12 +1,12 @@
 """A model's shape, read from its `config.json`."""
 
-import json
 from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, ValidationError
 
 from worker.errors import InputError
+from worker.spec.checkpoint import read_json
 
 
 class Rope(BaseModel):
@@ -48,18 +48,6 @@ class ModelShape(BaseModel):
                 f"context is {wanted}, but the model takes at most {self.max_position_embeddings} tokens"
             )
         return wanted or self.max_position_embeddings
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from error
-    except ValueError as error:
-        raise InputError(f"{path} is not valid JSON: {error}") from error
-    if not isinstance(content, dict):
-        raise InputError(f"{path} should hold a JSON object")
-    return content
 
 
 def read_shape(folder: Path) -> ModelShape:

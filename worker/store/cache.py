@@ -1,11 +1,13 @@
-"""The node's own Hugging Face cache, read without the hub's client, which is slow to import."""
+"""The node's own Hugging Face cache, read without the hub's client. Standard library only."""
 
 import os
 import re
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from worker.errors import InputError
+from worker.errors import InputError, SparkError
+from worker.folders import cache_folder
 
 _HUB_ID = re.compile(r"(?P<repo>(\w[\w.-]*/)?\w[\w.-]*)(@(?P<revision>\w[\w./-]*))?", re.ASCII)
 
@@ -35,6 +37,17 @@ class HubModel:
     def folder(self) -> Path:
         return cache_root() / f"models--{self.repo.replace('/', '--')}"
 
+    @property
+    def use_marker(self) -> Path:
+        """Touched at each launch. The files' own access times also move when they are merely listed."""
+        return cache_folder() / "used" / self.folder.name
+
+    def point_at(self, commit: str) -> None:
+        if self.revision != commit:
+            reference = self.folder / "refs" / self.revision
+            reference.parent.mkdir(parents=True, exist_ok=True)
+            reference.write_text(commit)
+
     def snapshot(self) -> Path:
         """Where this revision is, if it is here at all."""
         reference = self.folder / "refs" / self.revision
@@ -42,4 +55,14 @@ class HubModel:
             self.folder
             / "snapshots"
             / (reference.read_text().strip() if reference.is_file() else self.revision)
+        )
+
+
+def require_space(needed: int) -> None:
+    root = cache_root()
+    root.mkdir(parents=True, exist_ok=True)
+    if needed > (free := shutil.disk_usage(root).free):
+        raise SparkError(
+            f"the model needs {needed / 1e9:.2f} GB more in {root}, and {free / 1e9:.2f} GB is free; "
+            "`sparkconsole models` shows what could go"
         )

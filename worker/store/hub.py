@@ -1,6 +1,5 @@
 """Downloads from the Hugging Face hub."""
 
-import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,11 +10,10 @@ from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, RevisionNotFo
 from tqdm import tqdm
 
 from worker.errors import InputError, SparkError
-from worker.spec.checkpoint import weight_files
-from worker.store.cache import HubModel, cache_root
+from worker.spec.checkpoint import SMALL_FILES, is_whole, weight_files
+from worker.store.cache import HubModel, require_space
+from worker.store.checksums import checksum_of, recorded_checksum
 from worker.store.progress import Transfer
-
-SMALL_FILES = (".json", ".txt", ".model", ".jinja")
 
 
 def download(model: HubModel, check: Callable[[Path], None]) -> Path:
@@ -35,20 +33,27 @@ def download(model: HubModel, check: Callable[[Path], None]) -> Path:
         weights = weight_files(snapshot)
         if absent := [name for name in weights if name not in sizes]:
             raise InputError(f"{model.repo} has no {absent[0]}; only safetensors checkpoints can be loaded")
-        wanted = [name for name in weights if not (snapshot / name).is_file()]
+        wanted = [name for name in weights if not is_whole(snapshot / name)]
         total, needed = (sum(sizes[name] for name in names) for names in (weights, wanted))
         require_space(needed)
-        bar = _bar_for(Transfer("downloading", total, total - needed))
+        transfer = Transfer("downloading", total, total - needed)
         for name in wanted:
-            hf_hub_download(model.repo, name, revision=snapshot.name, tqdm_class=bar)
+            _download_shard(model, snapshot, name, transfer)
     return snapshot
 
 
-def require_space(needed: int) -> None:
-    if needed > (free := shutil.disk_usage(cache_root()).free):
-        raise SparkError(
-            f"the model needs {needed / 1e9:.1f} GB more in {cache_root()}, and {free / 1e9:.1f} GB is free"
-        )
+def _download_shard(model: HubModel, snapshot: Path, name: str, transfer: Transfer) -> None:
+    shard = snapshot / name
+    _discard(shard)
+    hf_hub_download(model.repo, name, revision=snapshot.name, tqdm_class=_bar_for(transfer))
+    if (expected := recorded_checksum(shard)) and checksum_of(shard, like=expected) != expected:
+        _discard(shard)
+        raise SparkError(f"{name} arrived from the hub with the wrong checksum; start again to fetch it anew")
+
+
+def _discard(shard: Path) -> None:
+    shard.resolve().unlink(missing_ok=True)
+    shard.unlink(missing_ok=True)
 
 
 def _bar_for(transfer: Transfer) -> type[tqdm]:

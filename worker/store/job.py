@@ -2,24 +2,18 @@
 
 from pydantic import ValidationError
 
-from worker.protocol import Progress
-from worker.spec.layout import Layout
+from worker.protocol import Launch, ModelJob, ModelOutcome, Progress
 from worker.wire import Message
 
 
-class Job(Message):
-    model: str
-    layout: Layout
-
-
-class Fetched(Message):
-    folder: str
-    pinned: str  # names these very files on any node
+class Assignment(Message):
+    launch: Launch
+    job: ModelJob
 
 
 class Event(Message):
     progress: Progress | None = None
-    fetched: Fetched | None = None
+    outcome: ModelOutcome | None = None
     error: str | None = None
     is_input: bool = False
 

@@ -115,6 +115,7 @@ class Dialer:
                 proxy_command=settings.proxy_command and ["sh", "-c", f"exec {settings.proxy_command}"],
                 client_factory=lambda: witness,
                 known_hosts=self._host_keys.known(settings),
+                server_host_key_algs=self._host_keys.algorithms(settings),
                 client_keys=keys or None,
                 agent_path=None,
                 password=self._credentials.password(settings, is_jump),

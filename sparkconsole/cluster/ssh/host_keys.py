@@ -10,6 +10,15 @@ from sparkconsole.cluster.prompter import Prompter
 from sparkconsole.cluster.ssh.config import Settings
 from worker.errors import SparkError
 
+KEY_ALGORITHMS = (
+    "ssh-ed25519",
+    "ecdsa-sha2-nistp256",
+    "ecdsa-sha2-nistp384",
+    "ecdsa-sha2-nistp521",
+    "rsa-sha2-512",
+    "rsa-sha2-256",
+)
+
 KnownKeys = tuple[list[SSHKey], list[SSHKey], list[SSHKey]]  # trusted, authorities, revoked
 
 
@@ -29,6 +38,13 @@ class HostKeys:
         trusted, authorities, revoked, *_ = hosts.match(settings.known_hosts_name, "", None)
         accepted = self._accepted.get(settings.known_hosts_name)
         return [*trusted, *([accepted] if accepted else [])], list(authorities), list(revoked)
+
+    def algorithms(self, settings: Settings) -> list[str]:
+        """Those of the known keys first. With only those, a new kind of key looks like a dropped line."""
+        trusted, authorities, _ = self.known(settings)
+        certified = [f"{name}-cert-v01@openssh.com" for name in KEY_ALGORITHMS] if authorities else []
+        known = [name.decode() for key in trusted for name in key.sig_algorithms]
+        return certified + sorted(KEY_ALGORITHMS, key=lambda name: name not in known)
 
     async def accept(self, settings: Settings, key: SSHKey | None) -> None:
         """Returns only if `key`, which the host offered and was refused for, may now be trusted."""

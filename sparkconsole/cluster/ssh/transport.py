@@ -1,9 +1,11 @@
 """A host behind SSH."""
 
 import asyncio
+import os
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import asyncssh
 
@@ -15,6 +17,8 @@ from worker.ports import reachable_at
 
 # sshd allows ten sessions on a connection.
 SESSIONS_AT_ONCE = 4
+# Not SFTP, which a start-up file that prints anything breaks. The path comes on stdin, so no shell parses it.
+RECEIVE_FILE = """sh -c 'IFS= read -r path; exec cat > "$path"'"""
 
 
 class SshTransport:
@@ -60,6 +64,25 @@ class SshTransport:
                 listener = await connection.forward_local_port("127.0.0.1", 0, reachable_at(host), port)
             self._ports[host, port] = listener.get_port()
         return "127.0.0.1", self._ports[host, port]
+
+    async def offer_port(self, port: int) -> int:
+        with self._connected() as connection:
+            return (await connection.forward_remote_port("127.0.0.1", 0, "127.0.0.1", port)).get_port()
+
+    async def upload(self, file: Path, destination: str) -> None:
+        async with self._sessions:
+            with self._connected() as connection, file.open("rb") as content:
+                async with connection.create_process(RECEIVE_FILE, encoding=None) as receiver:
+                    with suppress(BrokenPipeError):
+                        receiver.stdin.write(destination.encode() + b"\n")
+                        while chunk := content.read(2**20):
+                            receiver.stdin.write(chunk)
+                            await receiver.stdin.drain()
+                        receiver.stdin.write_eof()
+                    done = await receiver.wait()
+        if done.returncode != 0:
+            cause = os.fsdecode(done.stderr or b"").strip()
+            raise SparkError(f"cannot write {destination}: {cause or 'the connection was lost'}")
 
     def close(self) -> None:
         if self._connection:

@@ -69,8 +69,8 @@ def test_download_serve_chat_and_stop(sandbox, hub):
     ranks = [node["engine_pids"][-1] for node in status["nodes"]]
     before = cpu_seconds(ranks)
     assert "already serving" in sandbox.run("up", "tiny").stdout
-    assert "with other settings" in sandbox.refused("up", "tiny", "--reset", status=1)
-    assert "local is running tiny" in sandbox.refused("up", "local", status=1)
+    assert "running tiny with other settings" in sandbox.refused("up", "tiny", "--reset", status=1)
+    assert "in use by tiny on local" in sandbox.refused("models", "rm", REPO, "--yes", status=1)
     assert "local is not running" in sandbox.run("down", "local").stdout
     assert cpu_seconds(ranks) - before < 0.1, "idle ranks sleep"
     assert [node["engine_pids"][-1] for node in sandbox.status()["nodes"]] == ranks

@@ -2,6 +2,7 @@ import pytest
 
 from sparkconsole.layout.catalogue import find_layout, named_layouts
 from sparkconsole.layout.loading import load_layout
+from sparkconsole.layout.saved_cluster import SavedCluster, cluster_file, save_cluster
 from worker.drivers import driver_for
 from worker.errors import InputError
 
@@ -99,3 +100,15 @@ def test_a_users_layout_hides_a_shipped_one(sandbox):
         driver_for(layout).check_layout(layout)
     assert load_layout(find_layout("local")).parallel.pp == 2
     assert sandbox.write_layout("a/b", name="Local") == find_layout("local")
+
+
+def test_a_layout_without_hosts_runs_on_the_saved_cluster(sandbox, load):
+    save_cluster(SavedCluster(hosts=["s[1-5]"], ssh_config="/my config", python="/py"))
+    layout = load('model = "a/b"\n[parallel]\ntp = 2\npp = "Auto"')
+    assert (layout.cluster.hosts, layout.parallel.pp) == (["s1", "s2", "s3", "s4"], 2)
+    assert (layout.cluster.ssh_config, layout.cluster.python) == ("/my config", "/py")
+    assert load(CLEAN).cluster.python is None
+
+    cluster_file().write_text("format = 2")
+    with pytest.raises(InputError, match="newer sparkconsole"):
+        load('model = "a/b"')

@@ -4,7 +4,6 @@ import asyncio
 import os
 import signal
 import stat
-import sys
 
 import pytest
 import zmq
@@ -12,6 +11,7 @@ import zmq.asyncio
 
 from sparkconsole.cluster.nodes import Nodes
 from sparkconsole.cluster.prompter import Prompter
+from sparkconsole.cluster.provisioning import Provisioner
 from worker import rpc
 from worker.errors import SparkError
 from worker.folders import AgentFiles
@@ -38,7 +38,7 @@ from worker.spec.layout import ClusterSection, Layout
 async def agents(sandbox):
     nodes = Nodes(ClusterSection(hosts=["local", "local"]), Prompter())
     await nodes.refresh()
-    await asyncio.gather(*(node.start_agent(sys.executable) for node in nodes))
+    await Provisioner(nodes).start_agents()
     yield nodes.all
     nodes.close()
 

@@ -14,6 +14,7 @@ import psutil
 from worker.agent.probes import memory
 from worker.agent.probes.files import read_int
 from worker.agent.probes.gpu import find_gpus
+from worker.agent.probes.logind import read_logout_policy
 from worker.agent.probes.network import LinkMeter, find_interfaces
 from worker.agent.probes.power import PowerMeter
 from worker.folders import machine_key
@@ -32,6 +33,8 @@ class Machine:
         self._cpu_times = psutil.cpu_times()
 
     def describe(self) -> NodeInfo:
+        meminfo = memory.read_meminfo(self._root)
+        logout = read_logout_policy(self._root)
         return NodeInfo(
             hostname=socket.gethostname(),
             machine=machine_key(),
@@ -40,6 +43,9 @@ class Machine:
             memory_total_bytes=memory.used_and_total(self._root)[1],
             gpus=[gpu.name for gpu in self._gpus],
             interfaces=find_interfaces(self._root),
+            has_broken_rdma_kernel=meminfo.get("CmaFree", 0) > meminfo.get("CmaTotal", 0),
+            logout_kills_processes=logout.kills_processes,
+            logout_removes_shared_memory=logout.removes_shared_memory,
         )
 
     def meter_link(self, interfaces: list[Interface]) -> None:

@@ -34,6 +34,7 @@ def find_interfaces(root: Path) -> list[Interface]:
                 name=name,
                 address=str(address) if address else None,
                 bits_per_s=megabits * 1e6 if megabits > 0 else None,
+                mtu=stats.mtu,
                 is_wireless=(folder / "wireless").exists(),
                 rdma_device=rdma.name if rdma else None,
                 gid_index=_gid_index(rdma, address.ip) if rdma and address else None,

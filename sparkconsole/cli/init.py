@@ -1,0 +1,67 @@
+"""`init`."""
+
+from pathlib import Path
+
+from sparkconsole.cli.terminal import Terminal, print_table, run, tell
+from sparkconsole.cluster.nodes import Nodes
+from sparkconsole.cluster.probing import Findings, probe_and_save
+from sparkconsole.layout.catalogue import named_layouts
+from sparkconsole.layout.hosts import expand_hosts
+from sparkconsole.layout.loading import load_layout
+from sparkconsole.layout.memory import choose_to_start, remember_use
+from sparkconsole.layout.saved_cluster import cluster_file
+from sparkconsole.text import printable
+from sparkconsole.units import scaled
+from worker.errors import InputError
+from worker.spec.layout import ClusterSection
+
+FIRST_LAYOUT = "all-nodes"
+
+
+def init(patterns: list[str], ssh_config: Path | None, python: str | None) -> None:
+    if not (hosts := expand_hosts(patterns)):
+        raise InputError("name at least one host")
+    config = str(ssh_config.expanduser().absolute()) if ssh_config else None
+    cluster = ClusterSection(hosts=hosts, ssh_config=config, python=python or None)
+
+    async def probe() -> Findings:
+        with Nodes(cluster, terminal := Terminal()) as nodes:
+            return await terminal.showing(
+                lambda: [(node.name, node.activity) for node in nodes], probe_and_save(cluster, nodes)
+            )
+
+    findings = run(probe())
+    print_table(
+        ["node", "host name", "CPU", "memory", "GPU"],
+        (
+            [
+                name,
+                info.hostname,
+                f"{info.cores} x {info.architecture}",
+                scaled(info.memory_total_bytes, "B"),
+                ", ".join(info.gpus) or "-",
+            ]
+            for name, info in findings.nodes.items()
+        ),
+    )
+    if findings.fabric and len(hosts) > 1:
+        print(f"\nThe nodes reach each other over {findings.fabric}.")
+    for warning in findings.warnings:
+        tell(f"warning: {warning}")
+    print(f"\nSaved as {cluster_file()}. Layouts that run on these nodes:")
+    for name, description in _suggestions(hosts).items():
+        print(printable(f"  {name}  {description}"))
+    remember_use(choose_to_start(FIRST_LAYOUT, []))
+    print(f"\nRun `sparkconsole {FIRST_LAYOUT}` and press s.")
+
+
+def _suggestions(hosts: list[str]) -> dict[str, str]:
+    suggestions = {}
+    for name, path in named_layouts().items():
+        try:
+            layout = load_layout(path)
+        except InputError:
+            continue
+        if set(layout.cluster.hosts) <= set(hosts):
+            suggestions[name] = layout.description
+    return suggestions

@@ -1,0 +1,49 @@
+"""`init`: looks at some hosts, and saves them as the cluster."""
+
+import asyncio
+from contextlib import suppress
+from dataclasses import dataclass
+
+from sparkconsole.cluster.fabric import Fabric, find_fabric
+from sparkconsole.cluster.nodes import Nodes
+from sparkconsole.cluster.provisioning import Provisioner
+from sparkconsole.cluster.stopping import retire_idle_agents
+from sparkconsole.layout.saved_cluster import ProbedNode, SavedCluster, save_cluster
+from worker.errors import SparkError
+from worker.protocol import NodeInfo
+from worker.spec.hazards import node_hazards
+from worker.spec.layout import ClusterSection
+
+
+@dataclass(frozen=True)
+class Findings:
+    nodes: dict[str, NodeInfo]
+    fabric: Fabric | None
+    warnings: list[str]
+
+
+async def probe_and_save(cluster: ClusterSection, nodes: Nodes) -> Findings:
+    """Saves nothing unless every host answers. A fabric that is still to be cabled is only a warning."""
+    await nodes.refresh()
+    nodes.require_readable()
+    try:
+        await Provisioner(nodes).start_agents()
+        found = {node.name: node.info for node in nodes}
+        warnings = [f"{name}: {hazard}" for name, info in found.items() for hazard in node_hazards(info)]
+        try:
+            fabric = await find_fabric(nodes.all)
+        except SparkError as error:
+            fabric, warnings = None, [*warnings, str(error)]
+    finally:
+        with suppress(SparkError):
+            await asyncio.shield(retire_idle_agents(nodes, forget=False))
+    save_cluster(
+        SavedCluster(
+            hosts=cluster.hosts,
+            ssh_config=cluster.ssh_config,
+            python=cluster.python,
+            link_bits_per_s=fabric.bits_per_s if fabric else None,
+            nodes=[ProbedNode(host=name, **info.model_dump()) for name, info in found.items()],
+        )
+    )
+    return Findings(found, fabric, warnings)

@@ -1,0 +1,70 @@
+"""From a bare node to one with an agent, and with a Python for the engine. Every step can be repeated."""
+
+from sparkconsole.cluster.node import Node
+from sparkconsole.cluster.nodes import Nodes, on_each
+from sparkconsole.cluster.recipes import agent_recipe, engine_recipe
+from sparkconsole.cluster.wheels import Wheelhouse
+from worker.bootstrap import environments
+from worker.bootstrap.environments import Recipe
+from worker.errors import SparkError
+from worker.protocol import Progress
+from worker.spec.layout import Layout
+
+
+class Provisioner:
+    def __init__(self, nodes: Nodes) -> None:
+        self._nodes = nodes
+        self._offline: set[Node] = set()
+
+    async def start_agents(self) -> None:
+        async def start(node: Node) -> None:
+            await node.refresh()
+            if not node.has_usable_agent:
+                await node.start_agent(await self._python_for(node, agent_recipe(), wheelhouse))
+            await node.greet()
+
+        with Wheelhouse() as wheelhouse:
+            await on_each(self._nodes.all, "starting its agent", start)
+
+    async def engine_pythons(self, layout: Layout) -> list[str]:
+        async def prepare(node: Node) -> str:
+            if layout.cluster.python:
+                return node.python
+            uses_gpu = bool(node.info.gpus) and layout.runtime.device != "cpu"
+            return await self._python_for(node, engine_recipe(uses_gpu), wheelhouse)
+
+        with Wheelhouse() as wheelhouse:
+            return await on_each(self._nodes.all, "preparing the engine", prepare)
+
+    async def _python_for(self, node: Node, recipe: Recipe, wheelhouse: Wheelhouse) -> str:
+        """A node's system Python is never used as it is: its packages may be of any version."""
+        while not (
+            python := await node.remote.call(environments.find, recipe, node.remote.python is not None)
+        ):
+            node.activity = Progress(phase=f"installing the {recipe['name']} environment")
+            if node not in self._offline:
+                failure = await node.remote.call(environments.build, recipe, None)
+                if failure:
+                    self._offline.add(node)
+            if node in self._offline:
+                await self._install_through_console(node, recipe, wheelhouse)
+        return python
+
+    async def _install_through_console(self, node: Node, recipe: Recipe, wheelhouse: Wheelhouse) -> None:
+        node.activity = Progress(phase="it has no package index; fetching wheels for it")
+        wheels = await wheelhouse.wheels(recipe, await node.remote.call(environments.describe_platform))
+        sizes = {wheel.name: wheel.stat().st_size for wheel in wheels}
+        folder, absent = await node.remote.call(environments.prepare_for_wheels, recipe, sizes)
+        done, total = 0, sum(sizes[name] for name in absent)
+        for wheel in (wheel for wheel in wheels if wheel.name in absent):
+            node.activity = Progress(
+                phase="sending wheels", fraction=done / total, done_bytes=done, total_bytes=total
+            )
+            await node.transport.upload(wheel, f"{folder}/{wheel.name}")
+            done += sizes[wheel.name]
+        node.activity = Progress(phase=f"installing the {recipe['name']} environment")
+        if error := await node.remote.call(
+            environments.build, recipe, [f"{folder}/{name}" for name in sizes]
+        ):
+            raise SparkError(f"pip could not install the {recipe['name']} environment: {error}")
+        await node.remote.call(environments.remove_wheels, recipe)

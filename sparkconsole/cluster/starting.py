@@ -1,0 +1,156 @@
+"""Everything between `up` and serving: provisioning, the fabric, busy nodes, and undoing it all."""
+
+import asyncio
+import os
+import uuid
+from contextlib import suppress
+from typing import Literal
+
+from sparkconsole.cluster.fabric import Fabric, find_fabric
+from sparkconsole.cluster.launching import NodeBusyError, NoHubError, hand_over, watch
+from sparkconsole.cluster.nodes import Nodes
+from sparkconsole.cluster.prompter import Prompter
+from sparkconsole.cluster.provisioning import Provisioner
+from sparkconsole.cluster.relay import relaying
+from sparkconsole.cluster.stopping import retire_idle_agents, stop_launch
+from sparkconsole.layout.hosts import LOCAL
+from sparkconsole.layout.memory import Choice, remember_launch, remember_stop
+from worker.errors import SparkError
+from worker.protocol import Launch, LaunchStatus, Timing
+from worker.sockets import new_secret
+
+
+class Starter:
+    def __init__(self, choice: Choice, nodes: Nodes, prompter: Prompter, timing: Timing) -> None:
+        self.is_let_go = False
+        self._choice = choice
+        self._nodes = nodes
+        self._prompter = prompter
+        self._timing = timing
+        self._provisioner = Provisioner(nodes)
+        self._claimed: Launch | None = None  # the last one that any node may hold
+        self._is_committed = False
+
+    async def serve(self) -> bool:
+        """Returns once the layout serves: True if that is this call's doing, False if it was under way."""
+        await self._nodes.refresh()
+        self._nodes.require_readable()
+        running = {node.live_launch.id: node.live_launch for node in self._nodes if node.live_launch}
+        if len(running) == 1 and self._is_the_same(under_way := next(iter(running.values()))):
+            return await self._join(under_way)
+        try:
+            await self._provisioner.start_agents()
+            fabric = await self._agreed_fabric()
+            launch = self._describe(
+                fabric, await self._provisioner.engine_pythons(self._choice.layout), "serve"
+            )
+            if running:
+                await self._swap_out(list(running.values()), launch)
+            await self._launch(launch)
+        except NodeBusyError as rival:
+            await self._release()
+            if not self._is_the_same(rival.launch):
+                raise
+            return await self._join(rival.launch)
+        except BaseException as error:
+            if not (self._is_committed and self.is_let_go):
+                await asyncio.shield(self._roll_back(keep_reason=isinstance(error, SparkError)))
+            raise
+        remember_launch(self._choice, has_served=True)
+        return True
+
+    async def pull(self) -> None:
+        """Brings the model to every node, beside whatever is serving there."""
+        await self._nodes.refresh()
+        self._nodes.require_readable()
+        try:
+            await self._provisioner.start_agents()
+            fabric = await find_fabric(self._nodes.all)
+            await self._launch(self._describe(fabric, [node.python for node in self._nodes], "pull"))
+        finally:
+            await asyncio.shield(self._roll_back(keep_reason=True))
+
+    def _is_the_same(self, launch: LaunchStatus) -> bool:
+        return (launch.name, launch.digest) == (self._choice.name, self._choice.layout.digest)
+
+    async def _join(self, launch: LaunchStatus) -> bool:
+        await watch(launch.id, self._nodes)
+        remember_launch(self._choice, has_served=True)
+        return False
+
+    async def _agreed_fabric(self) -> Fabric:
+        fabric = await find_fabric(self._nodes.all)
+        fact = f"the fastest network that the nodes share is {fabric}, which will hold the model back"
+        if fabric.is_slow and not await self._prompter.confirm(f"T{fact[1:]}. Use it anyway?"):
+            raise SparkError(f"{fact}; --yes uses it anyway, and `sparkconsole init` shows unused ports")
+        return fabric
+
+    async def _swap_out(self, running: list[LaunchStatus], launch: Launch) -> None:
+        """The model comes first, so that the nodes serve on for as long as it takes."""
+        if all(node.has_current_agent for node in self._nodes):
+            await self._launch(launch.model_copy(update={"id": _new_id(), "purpose": "prepare"}))
+        names = " and ".join(sorted({other.name for other in running}))
+        what = f"{names} with other settings" if names == launch.name else names
+        if not await self._prompter.confirm(
+            f"The nodes are running {what}. Stop it and start {launch.name}?"
+        ):
+            raise SparkError(
+                f"the nodes are running {what}; "
+                f"--yes swaps it, and `sparkconsole down {running[0].name}` stops it"
+            )
+        for other in running:
+            await stop_launch(self._nodes, other.id)
+            remember_stop(other.name)
+
+    async def _launch(self, launch: Launch) -> None:
+        try:
+            await self._attempt(launch)
+        except NoHubError:
+            async with relaying(launch, self._nodes.head) as relay:
+                await self._attempt(launch.model_copy(update={"id": _new_id(), "relay": relay}))
+
+    async def _attempt(self, launch: Launch) -> None:
+        def on_claimed() -> None:
+            if launch.purpose == "serve":
+                remember_launch(self._choice, has_served=False)
+
+        await self._provisioner.start_agents()  # Again, since an agent that is kept waiting exits.
+        self._claimed, self._is_committed = launch, False
+        await hand_over(launch, self._nodes, on_claimed)
+        self._is_committed = not launch.relay
+        await watch(launch.id, self._nodes)
+
+    def _describe(self, fabric: Fabric, pythons: list[str], purpose: Literal["serve", "pull"]) -> Launch:
+        return Launch(
+            id=_new_id(),
+            name=self._choice.name,
+            layout=self._choice.layout,
+            nodes=[
+                fabric.place(node.name, python) for node, python in zip(self._nodes, pythons, strict=True)
+            ],
+            secret=new_secret(),
+            head_is_remote=self._choice.layout.cluster.hosts[0] != LOCAL,
+            purpose=purpose,
+            hub_variables={
+                name: os.environ[name] for name in ("HF_TOKEN", "HF_ENDPOINT") if os.environ.get(name)
+            },
+            is_mesh=fabric.is_mesh,
+            timing=self._timing,
+        )
+
+    async def _release(self) -> None:
+        if self._claimed:
+            await stop_launch(self._nodes, self._claimed.id)
+
+    async def _roll_back(self, keep_reason: bool) -> None:
+        """Leaves nothing running. Whatever goes wrong here matters less than what went wrong before."""
+        with suppress(SparkError):
+            await self._release()
+            await retire_idle_agents(self._nodes, forget=not keep_reason)
+            has_claimed = self._claimed and self._claimed.purpose == "serve"
+            if has_claimed and not any(node.live_launch or node.error for node in self._nodes):
+                remember_stop(self._choice.name)
+
+
+def _new_id() -> str:
+    return uuid.uuid4().hex

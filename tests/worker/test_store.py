@@ -1,0 +1,194 @@
+"""Model jobs as real processes, each with a cache of its own, copying over loopback."""
+
+import asyncio
+import os
+import shutil
+from contextlib import asynccontextmanager
+
+import pytest
+from huggingface_hub import hf_hub_download
+
+from tests.support.hub import COMMIT, REPO, etag, running_hub
+from worker.agent.jobs import run_job
+from worker.bootstrap import models
+from worker.errors import InputError, SparkError
+from worker.ports import free_port
+from worker.protocol import Address, Launch, ModelJob, ModelOutcome, Timing
+from worker.sockets import new_secret
+from worker.spec.layout import Layout
+from worker.store.cache import require_space
+from worker.store.job import Assignment
+
+SECRET = new_secret()
+PINNED = f"{REPO}@{COMMIT}"
+FOLDER = "models--acme--tiny"
+
+
+def snapshot(cache):
+    return cache / FOLDER / "snapshots" / COMMIT
+
+
+def fill(cache, model, pooled=False):
+    """As the hub's client leaves it. A newer one keeps the bytes in one store for the whole cache."""
+    snapshot(cache).mkdir(parents=True)
+    (cache / FOLDER / "refs").mkdir()
+    (cache / FOLDER / "refs/main").write_text(COMMIT)
+    for file in model.iterdir():
+        blob = cache / "blobs/ab" / etag(file)[::-1] if pooled else cache / FOLDER / "blobs" / etag(file)
+        blob.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(file, blob)
+        (snapshot(cache) / file.name).symlink_to(os.path.relpath(blob, snapshot(cache)))
+    return cache
+
+
+def shards(folder):
+    return sorted(folder.glob("*.safetensors"))
+
+
+def assert_same(cache, model):
+    assert {file.name: file.read_bytes() for file in snapshot(cache).iterdir()} == {
+        file.name: file.read_bytes() for file in model.iterdir()
+    }
+
+
+def assignment(cache, kind, model=PINNED, env=None, storage_s=60, **job):
+    layout = Layout(
+        model=REPO, runtime={"env": {"HF_HUB_CACHE": str(cache), **(env or {"HF_HUB_OFFLINE": "1"})}}
+    )
+    launch = Launch(
+        id="",
+        name="",
+        layout=layout,
+        nodes=[],
+        secret=SECRET,
+        head_is_remote=False,
+        timing=Timing(storage_s=storage_s),
+    )
+    return Assignment(launch=launch, job=ModelJob(kind=kind, model=model, upstream_name="spark01", **job))
+
+
+async def do(*arguments, **settings):
+    """The job's outcome, and its progress before that."""
+    events = []
+    await run_job(assignment(*arguments, **settings), events.append)
+    assert isinstance(events[-1], ModelOutcome)
+    return events[-1], events[:-1]
+
+
+@asynccontextmanager
+async def sharing(cache, upstream=None):
+    address = Address(host="127.0.0.1", port=free_port("127.0.0.1"))
+    task = asyncio.create_task(
+        run_job(assignment(cache, "share", listen=address, upstream=upstream), lambda event: None)
+    )
+    try:
+        yield address
+    finally:
+        task.cancel()
+        await asyncio.wait([task])
+
+
+async def test_a_chain_delivers_real_bytes_that_the_hubs_client_finds(tmp_path, tiny_model):
+    """The second and the fourth node share a cache."""
+    source = fill(tmp_path / "source", tiny_model, pooled=True)
+    async with (
+        sharing(source) as one,
+        sharing(tmp_path / "b", one) as two,
+        sharing(tmp_path / "c", two) as three,
+    ):
+        outcome, _ = await do(tmp_path / "b", "share", upstream=three)
+    assert outcome.pinned == PINNED
+    for cache in ("b", "c"):
+        assert_same(tmp_path / cache, tiny_model)
+    assert hf_hub_download(REPO, "config.json", cache_dir=tmp_path / "b", local_files_only=True).endswith(
+        f"{COMMIT}/config.json"
+    )
+
+
+async def test_a_copy_that_is_killed_midway_resumes(tmp_path, tiny_model):
+    model = shutil.copytree(tiny_model, tmp_path / "model")
+    (model / "large.txt").write_bytes(os.urandom(1000) * 100_000)
+    partial = tmp_path / "b" / FOLDER / "blobs" / f"{etag(model / 'large.txt')}.copy.incomplete"
+    async with sharing(fill(tmp_path / "source", model)) as source:
+        copying = asyncio.create_task(do(tmp_path / "b", "share", upstream=source))
+        while not (partial.exists() and partial.stat().st_size):
+            await asyncio.sleep(0.002)
+        copying.cancel()
+        await asyncio.wait([copying])
+        kept = partial.stat().st_size
+        assert not (await do(tmp_path / "b", "survey"))[0].folder
+        _, progress = await do(tmp_path / "b", "share", upstream=source)
+    assert 0 < kept <= progress[0].done_bytes < progress[0].total_bytes
+    assert_same(tmp_path / "b", model)
+
+
+async def test_a_damaged_remnant_is_replaced_and_a_corrupted_source_is_caught(tmp_path, tiny_model):
+    shard = shards(tiny_model)[0]
+    (blobs := tmp_path / "b" / FOLDER / "blobs").mkdir(parents=True)
+    (blobs / f"{etag(shard)}.copy.incomplete").write_bytes(b"not what was sent")
+    async with sharing(fill(tmp_path / "source", tiny_model)) as source:
+        await do(tmp_path / "b", "share", upstream=source)
+        assert_same(tmp_path / "b", tiny_model)
+
+        (snapshot(tmp_path / "source") / shard.name).write_bytes(shard.read_bytes()[:-4] + b"flip")
+        with pytest.raises(SparkError, match=f"{shard.name} from spark01 does not match its checksum"):
+            await do(tmp_path / "c", "share", upstream=source)
+    assert not (snapshot(tmp_path / "c") / shard.name).exists()
+
+
+def test_missing_targets_and_short_shards_are_named(tmp_path, tiny_model, monkeypatch):
+    monkeypatch.setenv("HF_HUB_CACHE", str(fill(tmp_path, tiny_model, pooled=True)))
+    (whole,) = models.list_models({})
+    assert (whole["missing_files"], whole["size_bytes"]) == (
+        [],
+        sum(file.stat().st_size for file in tiny_model.iterdir()) + 40,
+    )
+    gone, short, *_ = shards(snapshot(tmp_path))
+    gone.resolve().unlink()
+    short.write_bytes(short.read_bytes()[:-1])
+    assert models.list_models({})[0]["missing_files"] == [gone.name, short.name]
+
+
+def test_removing_a_model_spares_the_blobs_that_another_links_to(tmp_path, tiny_model, monkeypatch):
+    monkeypatch.setenv("HF_HUB_CACHE", str(fill(tmp_path, tiny_model, pooled=True)))
+    (other := tmp_path / "models--acme--other/snapshots/x").mkdir(parents=True)
+    (other / "config.json").symlink_to(shared := (snapshot(tmp_path) / "config.json").resolve())
+    models.remove_model({}, REPO)
+    assert list((tmp_path / "blobs/ab").iterdir()) == [shared] and not (tmp_path / FOLDER).exists()
+
+
+async def test_a_pin_is_used_as_it_is_while_main_names_an_absent_snapshot(tmp_path, tiny_model):
+    (fill(tmp_path, tiny_model) / FOLDER / "refs/main").write_text("f" * 40)
+    (absent := tmp_path / FOLDER / "snapshots" / ("f" * 40)).mkdir()
+    shutil.copy(tiny_model / "config.json", absent)
+    (pinned, _), (main, _) = await asyncio.gather(do(tmp_path, "survey"), do(tmp_path, "survey", REPO))
+    assert (pinned.folder, main.folder) == (str(snapshot(tmp_path)), None)
+
+
+async def test_a_download_sizes_a_lone_shard_from_metadata_needs_the_token_and_mends_a_short_file(
+    tmp_path, tiny_model
+):
+    model = shutil.copytree(tiny_model, tmp_path / "model", ignore=shutil.ignore_patterns("model*"))
+    size = (model / "model.safetensors").write_bytes(shards(tiny_model)[0].read_bytes())
+    (snapshot(fill(tmp_path / "cache", model)) / "model.safetensors").write_bytes(b"short")
+    with running_hub(model) as hub:
+        hub.token = "hf_x"
+        with pytest.raises(InputError, match="set HF_TOKEN"):
+            await do(tmp_path / "cache", "download", REPO, env={"HF_ENDPOINT": hub.url})
+        outcome, progress = await do(
+            tmp_path / "cache", "download", REPO, env={"HF_ENDPOINT": hub.url, "HF_TOKEN": "hf_x"}
+        )
+    assert (progress[0].done_bytes, progress[0].total_bytes, outcome.size_bytes) == (0, size, size)
+    assert hub.downloads == ["model.safetensors"]
+
+
+async def test_a_hung_mount_is_named(tmp_path):
+    os.mkfifo(tmp_path / "model.safetensors.index.json")
+    with pytest.raises(SparkError, match=f"reading {tmp_path} has hung for 0.2 s; check the mount /"):
+        await do(tmp_path, "survey", str(tmp_path), storage_s=0.2)
+
+
+def test_a_full_disk_is_refused_with_both_figures(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
+    with pytest.raises(SparkError, match=r"needs 1000000\.00 GB more in .* GB is free"):
+        require_space(10**15)

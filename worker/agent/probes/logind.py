@@ -1,0 +1,32 @@
+"""What systemd-logind does to a user's processes once their last session closes."""
+
+import getpass
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from worker.agent.probes.files import read_text
+
+FIRST_REGULAR_UID = 1000
+
+
+@dataclass(frozen=True)
+class LogoutPolicy:
+    kills_processes: bool = False
+    removes_shared_memory: bool = False
+
+
+def read_logout_policy(root: Path) -> LogoutPolicy:
+    if os.getuid() < FIRST_REGULAR_UID or not (root / "run/systemd/system").is_dir():
+        return LogoutPolicy()
+    if (root / "var/lib/systemd/linger" / getpass.getuser()).exists():
+        return LogoutPolicy()
+    settings = {"RemoveIPC": "yes", "KillUserProcesses": "no"}
+    drop_ins = [
+        path for top in ("usr/lib", "run", "etc") for path in root.glob(f"{top}/systemd/logind.conf.d/*.conf")
+    ]
+    for path in [root / "etc/systemd/logind.conf", *sorted(drop_ins, key=lambda path: path.name)]:
+        settings |= re.findall(r"^\s*(\w+)\s*=\s*(\w+)", read_text(path) or "", re.MULTILINE)
+    enabled = {name for name, value in settings.items() if value.lower() in ("yes", "true", "on", "1")}
+    return LogoutPolicy("KillUserProcesses" in enabled, "RemoveIPC" in enabled)

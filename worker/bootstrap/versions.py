@@ -1,0 +1,31 @@
+"""Folders that come in versions: worker code and environments. Old ones go, but never while in use."""
+
+import fcntl
+import os
+import shutil
+import time
+from contextlib import suppress
+from pathlib import Path
+
+MARKER = ".in-use"
+# Covers the time between a console choosing a version and an agent taking hold of it.
+RECENT_S = 3600
+
+
+def mark_used(folder: Path) -> None:
+    (folder / MARKER).touch()
+
+
+def hold(folder: Path) -> None:
+    """Until this process ends. Does nothing to a folder that is not ours."""
+    with suppress(OSError):
+        fcntl.flock(os.open(folder / MARKER, os.O_RDWR), fcntl.LOCK_SH)
+
+
+def remove_others(current: Path, pattern: str) -> None:
+    for other in current.parent.glob(pattern):
+        with suppress(OSError), (other / MARKER).open("r+") as marker:
+            if other != current and time.time() - os.fstat(marker.fileno()).st_mtime > RECENT_S:
+                fcntl.flock(marker, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                (other / MARKER).unlink()
+                shutil.rmtree(other, ignore_errors=True)

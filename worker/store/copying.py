@@ -1,0 +1,113 @@
+"""The receiving side of a copy: into this node's own Hugging Face cache, resumable and checksummed."""
+
+import fcntl
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import zmq
+
+from worker.errors import SparkError
+from worker.protocol import Address
+from worker.sockets import LaunchSockets, tcp
+from worker.store.cache import HubModel, cache_root, require_space
+from worker.store.checksums import new_hash
+from worker.store.progress import Transfer
+from worker.store.sharing import File, ListFiles, Manifest, ReadChunk, Shelf, codec
+
+# Small enough to stay in the CPU's cache from decryption through the checksum to the write.
+CHUNK_BYTES = 256 * 1024
+CHUNKS_IN_FLIGHT = 32
+
+
+class Copy:
+    def __init__(
+        self, model: HubModel, shelf: Shelf, sockets: LaunchSockets, upstream: Address, source: str
+    ) -> None:
+        self._model = model
+        self._shelf = shelf
+        self._source = source
+        self._dealer = sockets.client(zmq.Socket[bytes], zmq.DEALER)
+        self._dealer.connect(tcp(upstream.host, upstream.port))
+
+    def run(self) -> None:
+        self._dealer.send(codec.encode(ListFiles()))
+        manifest = codec.decode(self._dealer.recv())
+        assert isinstance(manifest, Manifest)
+        total = sum(file.size for file in manifest.files)
+        needed = sum(
+            max(0, file.size - max(map(_size, self._blob_and_partial(file)))) for file in manifest.files
+        )
+        require_space(needed)
+        self._shelf.announce(manifest)
+        transfer = Transfer(f"copying from {self._source}", total, total - needed)
+        for file in manifest.files:
+            self._bring(file, transfer)
+
+    def _bring(self, file: File, transfer: Transfer) -> None:
+        link, (blob, _) = self._model.snapshot() / file.name, self._blob_and_partial(file)
+        lock_path = cache_root() / ".locks" / self._model.folder.name / f"{file.checksum}.lock"
+        if ".." in link.relative_to(self._model.snapshot()).parts:
+            raise SparkError(f"the model's index names a file outside its folder: {file.name}")
+        for path in (link, blob, lock_path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+        # Nodes that share a cache take turns at the lock. Waiting for the upstream node to get to this file
+        # first means that it never waits for a lock that a node behind it holds.
+        self._dealer.send(codec.encode(ReadChunk(name=file.name, offset=0, size=0)))
+        self._dealer.recv()
+        with lock_path.open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            # The second try starts from nothing, in case it was the part from before that was damaged.
+            if not (blob.exists() and _size(blob) == file.size) and not any(
+                self._receive(file, transfer) for _ in range(2)
+            ):
+                raise SparkError(
+                    f"{file.name} from {self._source} does not match its checksum, so that copy is "
+                    f"corrupted; remove it with `sparkconsole models rm {self._model.repo}`"
+                )
+            if link.resolve() != blob.resolve():
+                link.unlink(missing_ok=True)
+                link.symlink_to(os.path.relpath(blob, link.parent))
+        self._shelf.put(file.name, blob, file.size)
+
+    def _receive(self, file: File, transfer: Transfer) -> bool:
+        blob, partial = self._blob_and_partial(file)
+        checksum, size = new_hash(file.checksum, file.size), 0
+        with partial.open("a+b") as output:
+            output.seek(0)
+            while kept := output.read(CHUNK_BYTES):
+                checksum.update(kept)
+                size += len(kept)
+            for chunk in self._chunks(file, start=size):
+                output.write(chunk)
+                output.flush()
+                size += len(chunk)
+                self._shelf.put(file.name, partial, size)
+                checksum.update(chunk)
+                transfer.advance(len(chunk))
+        with self._shelf.changing:
+            if checksum.hexdigest() == file.checksum:
+                partial.replace(blob)
+                self._shelf.put(file.name, blob, size)
+                return True
+            partial.write_bytes(b"")
+            self._shelf.put(file.name, partial, 0)
+        transfer.advance(-size)
+        return False
+
+    def _chunks(self, file: File, start: int) -> Iterator[memoryview]:
+        offsets = range(start, file.size, CHUNK_BYTES)
+        for number in range(len(offsets) + CHUNKS_IN_FLIGHT):
+            if number < len(offsets):
+                size = min(CHUNK_BYTES, file.size - offsets[number])
+                self._dealer.send(codec.encode(ReadChunk(name=file.name, offset=offsets[number], size=size)))
+            if number >= CHUNKS_IN_FLIGHT:
+                yield self._dealer.recv(copy=False).buffer
+
+    def _blob_and_partial(self, file: File) -> tuple[Path, Path]:
+        blob = self._model.folder / "blobs" / file.checksum
+        return blob, blob.with_suffix(".copy.incomplete")
+
+
+def _size(path: Path) -> int:
+    return path.stat().st_size if path.exists() else 0
