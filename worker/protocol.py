@@ -172,6 +172,7 @@ class LaunchStatus(Message):
     model: str
     summary: str
     node: str
+    hosts: list[str] = []
     state: State = "starting"
     progress: Progress | None = None
     failure: Failure | None = None

@@ -1,11 +1,13 @@
 """`chat`."""
 
+import os
 import sys
 from typing import Any
 
 from sparkconsole.cli.terminal import Terminal, run, tell
 from sparkconsole.client import Speed
 from sparkconsole.cluster.cluster import Cluster
+from sparkconsole.layout.catalogue import is_path, named_layouts
 from sparkconsole.layout.memory import choose_to_observe
 from sparkconsole.text import printable
 from worker.errors import InputError
@@ -18,9 +20,13 @@ def chat(
     temperature: float | None,
     max_tokens: int | None,
 ) -> None:
+    if prompt is None and " " in layout and not is_path(layout) and layout.lower() not in named_layouts():
+        raise InputError('name the layout before the prompt, as in: sparkconsole chat local "Hello"')
     choice = choose_to_observe(layout, overrides)
-    question = _read_prompt() if prompt in (None, "-") else prompt
-    if not question or not question.strip():
+    question = (
+        _read_prompt() if prompt is None or prompt == "-" else os.fsencode(prompt).decode(errors="replace")
+    )
+    if not question.strip():
         raise InputError("the prompt is empty; give it as an argument or on standard input")
 
     async def work() -> None:

@@ -13,6 +13,7 @@ from sparkconsole.layout.catalogue import UnknownLayoutError
 from sparkconsole.layout.memory import Choice, choose_for_console
 from worker.errors import InputError
 
+SYNONYMS = {"start": "up", "stop": "down", "help": "--help", "list": "layouts"}
 SAMPLE_PROMPT = "In two sentences, why is the sky blue?"
 
 
@@ -20,7 +21,8 @@ def open_console(layout: str | None, overrides: list[str] | None, read_only: boo
     try:
         choice = choose_for_console(layout, overrides)
     except UnknownLayoutError as error:
-        if near := difflib.get_close_matches(layout or "", command_names(), n=1, cutoff=0.75):
+        close = difflib.get_close_matches(layout or "", command_names(), n=1, cutoff=0.75)
+        if near := [SYNONYMS[layout]] if layout in SYNONYMS else close:
             raise InputError(
                 f"there is no command or layout named {layout!r}; did you mean {near[0]}?"
             ) from error

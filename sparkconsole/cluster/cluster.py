@@ -1,6 +1,7 @@
 """One layout on its nodes. The commands and the console are two faces of this object."""
 
 import asyncio
+from collections import Counter
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import replace
@@ -13,12 +14,18 @@ from sparkconsole.cluster.prompter import Prompter
 from sparkconsole.cluster.reading import Reading, base_url, read_nodes
 from sparkconsole.cluster.starting import Starter
 from sparkconsole.cluster.stopping import stop_layout
-from sparkconsole.layout.memory import Choice, abandoned_clusters, remember_stop
+from sparkconsole.layout.memory import (
+    Choice,
+    abandoned_clusters,
+    choose_to_start,
+    overrides_restored_on_failure,
+    remember_stop,
+)
 from sparkconsole.telemetry.history import History
 from worker.drivers import driver_for
 from worker.drivers.base import Command
 from worker.errors import SparkError
-from worker.protocol import Progress, State, Timing
+from worker.protocol import ENDED, Progress, State, Timing
 
 CAUSE_WAIT_S = 8.0
 # The API's own default of 1 makes small models ramble.
@@ -51,7 +58,24 @@ class Cluster:
 
     async def refresh(self) -> Reading:
         await self.nodes.refresh()
+        launch, hosts = self.reading().launch, self.nodes.section.hosts
+        if (
+            launch
+            and launch.state not in ENDED
+            and not self._intent
+            and Counter(hosts) < Counter(launch.hosts)
+        ):
+            self._use_hosts(launch.hosts)  # It was started on more nodes than this console knew of.
+            await self.nodes.refresh()
         return self.reading()
+
+    def reread_layout(self) -> None:
+        before, self.choice = (
+            self.nodes.section,
+            choose_to_start(str(self.choice.path), self.choice.overrides),
+        )
+        if self.choice.layout.cluster != before:
+            self._use_hosts(self.choice.layout.cluster.hosts)
 
     def progress(self) -> list[tuple[str, Progress | None]]:
         return [(node.host, node.progress) for node in self.reading().nodes]
@@ -73,7 +97,9 @@ class Cluster:
         self._intent = "starting"
         try:
             self._starter = Starter(self.choice, self.nodes, self._prompter, self._timing)
-            return await self._starter.serve()
+            with overrides_restored_on_failure(self.choice):
+                await self._stop_elsewhere()
+                return await self._starter.serve()
         finally:
             self._intent = None
 
@@ -123,6 +149,26 @@ class Cluster:
                     yield delta
         except InterruptedAnswerError as error:
             raise SparkError(f"the answer broke off: {await self._cause_of_end() or error}") from error
+
+    def _use_hosts(self, hosts: list[str]) -> None:
+        self.nodes.close()
+        self.nodes = Nodes(self.choice.layout.cluster.model_copy(update={"hosts": hosts}), self._prompter)
+
+    async def _stop_elsewhere(self) -> None:
+        """Hosts that the new launch shares with the old one get their question later, after the download."""
+        name = self.choice.name
+        for earlier in abandoned_clusters(self.choice):
+            if not set(earlier.hosts).isdisjoint(self.nodes.section.hosts):
+                continue
+            with Nodes(earlier, self._prompter) as nodes:
+                await nodes.refresh()
+                if busy := [
+                    node.name for node in nodes if node.live_launch and node.live_launch.name == name
+                ]:
+                    fact = f"{name} is still running on {', '.join(busy)}"
+                    if not await self._prompter.confirm(f"{fact}. Stop it there?"):
+                        raise SparkError(f"{fact}; --yes moves it, and `sparkconsole down {name}` stops it")
+                    await stop_layout(name, nodes)
 
     async def _cause_of_end(self) -> str | None:
         deadline = asyncio.get_running_loop().time() + CAUSE_WAIT_S

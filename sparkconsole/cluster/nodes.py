@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 class Nodes:
     def __init__(self, cluster: ClusterSection, prompter: Prompter) -> None:
-        self._cluster = cluster
+        self.section = cluster
         self._prompter = prompter
         self._dialer: Dialer | None = None
         hosts = cluster.hosts
@@ -68,13 +68,13 @@ class Nodes:
     def _node(self, host: str, slot: int) -> Node:
         name = f"{host}#{slot + 1}" if slot else host
         if host == LOCAL:
-            return Node(name, slot, LocalTransport(), self._cluster.python or sys.executable)
+            return Node(name, slot, LocalTransport(), self.section.python or sys.executable)
         # asyncssh takes a third of a second to import, which `local` need not pay.
         from sparkconsole.cluster.ssh.dialer import Dialer
         from sparkconsole.cluster.ssh.transport import SshTransport
 
-        self._dialer = self._dialer or Dialer(self._cluster.ssh_config, self._prompter)
-        return Node(name, slot, SshTransport(Host.parse(host), self._dialer), self._cluster.python)
+        self._dialer = self._dialer or Dialer(self.section.ssh_config, self._prompter)
+        return Node(name, slot, SshTransport(Host.parse(host), self._dialer), self.section.python)
 
 
 async def on_each(nodes: Sequence[Node], phase: str, step: Callable[[Node], Awaitable[T]]) -> list[T]:

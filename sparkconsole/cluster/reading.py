@@ -100,7 +100,9 @@ def _state_and_reason(launch: LaunchStatus | None, nodes: Sequence[Node]) -> tup
         return "stalled" if is_silent else launch.state, unread
     if unread:
         return "failed", unread
-    others = [f"{node.name} is running {node.live_launch.name}" for node in nodes if node.live_launch]
+    others = [
+        f"node {node.name} is running layout {node.live_launch.name}" for node in nodes if node.live_launch
+    ]
     return "stopped", others[0] if others else None
 
 

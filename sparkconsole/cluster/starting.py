@@ -16,7 +16,7 @@ from sparkconsole.cluster.stopping import retire_idle_agents, stop_launch
 from sparkconsole.layout.hosts import LOCAL
 from sparkconsole.layout.memory import Choice, remember_launch, remember_stop
 from worker.errors import SparkError
-from worker.protocol import Launch, LaunchStatus, Timing
+from worker.protocol import ENDED, Launch, LaunchStatus, Timing
 from worker.sockets import new_secret
 
 
@@ -35,6 +35,7 @@ class Starter:
         """Returns once the layout serves: True if that is this call's doing, False if it was under way."""
         await self._nodes.refresh()
         self._nodes.require_readable()
+        await self._clear_remains()
         running = {node.live_launch.id: node.live_launch for node in self._nodes if node.live_launch}
         if len(running) == 1 and self._is_the_same(under_way := next(iter(running.values()))):
             return await self._join(under_way)
@@ -56,7 +57,6 @@ class Starter:
             if not (self._is_committed and self.is_let_go):
                 await asyncio.shield(self._roll_back(keep_reason=isinstance(error, SparkError)))
             raise
-        remember_launch(self._choice, has_served=True)
         return True
 
     async def pull(self) -> None:
@@ -70,12 +70,19 @@ class Starter:
         finally:
             await asyncio.shield(self._roll_back(keep_reason=True))
 
+    async def _clear_remains(self) -> None:
+        """A launch that is over on one node is over, even if the others have yet to notice."""
+        views = [node.launch for node in self._nodes if node.launch]
+        over = {view.id for view in views if view.state in (*ENDED, "stopping")}
+        for launch_id in over & {view.id for view in views if view.state not in ENDED}:
+            await stop_launch(self._nodes, launch_id)
+
     def _is_the_same(self, launch: LaunchStatus) -> bool:
         return (launch.name, launch.digest) == (self._choice.name, self._choice.layout.digest)
 
     async def _join(self, launch: LaunchStatus) -> bool:
         await watch(launch.id, self._nodes)
-        remember_launch(self._choice, has_served=True)
+        remember_launch(self._choice)
         return False
 
     async def _agreed_fabric(self) -> Fabric:
@@ -112,7 +119,7 @@ class Starter:
     async def _attempt(self, launch: Launch) -> None:
         def on_claimed() -> None:
             if launch.purpose == "serve":
-                remember_launch(self._choice, has_served=False)
+                remember_launch(self._choice)
 
         await self._provisioner.start_agents()  # Again, since an agent that is kept waiting exits.
         self._claimed, self._is_committed = launch, False

@@ -12,6 +12,7 @@ from pydantic import BaseModel, ValidationError
 from sparkconsole.folders import state_folder
 from sparkconsole.layout import catalogue
 from sparkconsole.layout.loading import load_layout, resolve_layout
+from sparkconsole.layout.toml import normalise_key
 from worker import stored
 from worker.errors import SparkError
 from worker.spec.layout import ClusterSection, Layout
@@ -31,7 +32,7 @@ class Choice:
 class Remembered(BaseModel):
     path: str
     layout: Layout  # as last launched: these are the hosts to stop, whatever the file says now
-    overrides: list[str] = []  # of the last launch that served
+    overrides: list[str] = []
     is_running: bool = False
     abandoned: list[
         ClusterSection
@@ -43,11 +44,19 @@ class Memory(BaseModel):
 
 
 def choose_to_start(layout: str | None, overrides: Sequence[str] | None) -> Choice:
-    """Reads the file afresh. Overrides that are left out are those of the last launch that served."""
+    """Reads the file afresh. Overrides that are left out are the remembered ones."""
     name, path, before = _identify(layout)
     if overrides is None:
         overrides = before.overrides if before else ()
-    return Choice(name, path, tuple(overrides), load_layout(path, overrides))
+    layout_read = load_layout(path, overrides)
+    # Paths are kept as they were resolved, so that they mean the same from any folder.
+    resolved = {"model": layout_read.model, "cluster.ssh_config": layout_read.cluster.ssh_config}
+    keys = [normalise_key(override.partition("=")[0]) for override in overrides]
+    kept = [
+        f"{key}={resolved[key]}" if key in resolved else text
+        for key, text in zip(keys, overrides, strict=True)
+    ]
+    return Choice(name, path, tuple(kept), layout_read)
 
 
 def choose_to_observe(layout: str | None, overrides: Sequence[str] | None) -> Choice:
@@ -74,20 +83,32 @@ def choose_for_models(layout: str | None, hosts: str | None, model: str | None =
     return Choice(f"a pull of {everywhere.model}", Path(), tuple(overrides), everywhere)
 
 
-def remember_launch(choice: Choice, has_served: bool) -> None:
+def remember_launch(choice: Choice) -> None:
     with _editing() as memory:
-        entry = Remembered(path=str(choice.path), layout=choice.layout, is_running=True)
+        entry = Remembered(
+            path=str(choice.path), layout=choice.layout, overrides=list(choice.overrides), is_running=True
+        )
         if before := memory.layouts.pop(choice.name, None):
-            entry.overrides = before.overrides if before.path == entry.path else []
             entry.abandoned = _unconfirmed(before, choice)
-        if has_served:
-            entry.overrides = list(choice.overrides)
         memory.layouts[choice.name] = entry
         settled = [
             name for name, other in memory.layouts.items() if not (other.is_running or other.abandoned)
         ]
         for name in settled[:-MOST_REMEMBERED]:
             del memory.layouts[name]
+
+
+@contextmanager
+def overrides_restored_on_failure(choice: Choice) -> Iterator[None]:
+    """Or a mistyped `--set` would break every later `up` of the layout."""
+    before = _identify(str(choice.path))[2]
+    try:
+        yield
+    except SparkError:
+        with _editing() as memory:
+            if (entry := memory.layouts.get(choice.name)) and entry.overrides == list(choice.overrides):
+                entry.overrides = before.overrides if before else []
+        raise
 
 
 def remember_use(choice: Choice) -> None:

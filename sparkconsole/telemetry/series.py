@@ -18,7 +18,6 @@ class Metric:
 
 
 DECODE = Metric(lambda sample: sample.engine.decode_tokens_per_s, from_head=True)
-PREFILL = Metric(lambda sample: sample.engine.prefill_tokens_per_s, from_head=True)
 KV_USED = Metric(lambda sample: sample.engine.kv_used_tokens, from_head=True)
 POWER = Metric(lambda sample: sample.power_w)
 CPU_LOAD = Metric(lambda sample: sample.cpu_percent, statistics.fmean)

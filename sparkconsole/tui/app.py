@@ -40,17 +40,17 @@ class ConsoleApp(App[None]):
     AUTO_FOCUS = None
     HORIZONTAL_BREAKPOINTS = [(0, "-narrow"), (110, "-wide")]
     BINDINGS = [
-        Binding("s", "start", "Start", tooltip="Start the layout"),
-        Binding("s", "stop", "Stop", tooltip="Stop the layout, after asking"),
-        Binding("f5", "start", "Start", show=False, tooltip="Start, also from a text box"),
-        Binding("f5", "stop", "Stop", show=False, tooltip="Stop, also from a text box"),
+        Binding("s", "start", "Start", tooltip="the layout, as its file now is"),
+        Binding("s", "stop", "Stop", tooltip="the layout, after asking"),
+        Binding("f5", "start", "Start", show=False, tooltip="also from a text box"),
+        Binding("f5", "stop", "Stop", show=False, tooltip="also from a text box"),
         # With priority it acts before the next key is routed, so that fast typing reaches the input.
-        Binding("c", "chat", "Chat", priority=True, tooltip="Go to the chat's input"),
-        Binding("1", "view('overview')", "Overview", show=False, tooltip="Show the plots and the nodes"),
-        Binding("3", "view('chat')", "Chat view", show=False, tooltip="Give the chat the whole screen"),
-        Binding("escape", "leave", "Back", tooltip="Leave the input and return to the overview"),
-        Binding("question_mark,f1", "help", "Help", tooltip="Show or hide the keys"),
-        Binding("q", "quit", "Quit", tooltip="Quit, asking whether to leave the layout running"),
+        Binding("c", "chat", "Chat", priority=True, tooltip="with the model"),
+        Binding("1", "view('overview')", "Overview", show=False, tooltip="of the plots and the nodes"),
+        Binding("3", "view('chat')", "Chat view", show=False, tooltip="on the whole screen"),
+        Binding("escape", "leave", "Back", tooltip="to the overview"),
+        Binding("question_mark,f1", "help", "Help", tooltip="with the keys"),
+        Binding("q", "quit", "Quit", tooltip="asking whether to leave the layout running"),
     ]
 
     def __init__(self, choice: Choice, read_only: bool = False) -> None:
@@ -96,7 +96,11 @@ class ConsoleApp(App[None]):
         if action in ("start", "stop"):
             return not self._read_only and state != "stopping" and (action == "start") == (state in ENDED)
         if action == "leave":
-            return self._chat.input.has_focus or self._body.has_class("-chat")
+            return (
+                self._chat.input.has_focus
+                or self._body.has_class("-chat")
+                or bool(self.screen.query(HelpPanel))
+            )
         return True
 
     def get_system_commands(self, screen: Screen[object]) -> Iterable[SystemCommand]:
@@ -131,6 +135,7 @@ class ConsoleApp(App[None]):
         self.refresh_bindings()
 
     def action_leave(self) -> None:
+        self.action_hide_help_panel()
         self.set_focus(None)
         self.action_view("overview")
 
@@ -164,6 +169,7 @@ class ConsoleApp(App[None]):
     @work(group="start")
     async def _start(self) -> None:
         try:
+            self.cluster.reread_layout()
             await self.cluster.up()
         except SparkError as error:
             self._refusal = str(error)

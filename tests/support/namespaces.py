@@ -22,6 +22,10 @@ UID = 4321
 USER = "spark"
 HOME = "/home/a spark's home"
 PASSWORD = "open sesame"
+# Quiet for rsync, which a benchmark compares with, and which any such noise breaks.
+NOISY_BASHRC = (
+    """case "$BASH_EXECUTION_STRING" in rsync*) ;; *) echo Welcome; printf 'no newline' ;; esac\n"""
+)
 
 
 def why_unavailable():
@@ -138,7 +142,7 @@ def namespace_cluster(folder, homes, behind_jump=(), shells=None):
             )
             undo.callback(parent.wait)
             undo.callback(parent.kill)
-            wait_for(lambda log=folder / host.name / "log": log.exists() and "listening" in log.read_text())
+            _wait_for_line(folder / host.name / "log", f"listening on {ssh_address}")
             (host.sshd,) = psutil.Process(parent.pid).children()
 
         (folder / "known_hosts").write_text(f"* {public(host_key)}")
@@ -149,10 +153,14 @@ def namespace_cluster(folder, homes, behind_jump=(), shells=None):
         yield TestCluster(hosts, folder / "ssh_config", tag)
 
 
+def _wait_for_line(log, text):
+    wait_for(lambda: log.exists() and text in log.read_text())
+
+
 def _furnish(home, authorized_key):
     files = {
         ".ssh/authorized_keys": authorized_key,
-        ".bashrc": "echo Welcome; echo 'no newline' >&2; printf x\n",
+        ".bashrc": NOISY_BASHRC,
     }
     files[".config/fish/config.fish"] = "echo Welcome\n"
     for name, text in files.items():
@@ -176,7 +184,8 @@ def _boot_script(folder, host, host_key, ssh_address, shell):
     (etc / "machine-id").unlink(missing_ok=True)
     (etc / "machine-id").write_text(f"{socket.inet_aton(host.address).hex():0>32}\n")
     (etc / "ssh/sshd_config").write_text(
-        f"ListenAddress {ssh_address}\nHostKey /etc/ssh/test_key\n"
+        "".join(f"ListenAddress {address}\n" for address in {ssh_address, host.fabric_address})
+        + f"HostKey /etc/ssh/test_key\n"
         f"PidFile none\nUsePAM no\nAllowUsers {USER}\n"
     )
     shutil.copy(host_key, etc / "ssh/test_key")

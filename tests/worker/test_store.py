@@ -192,3 +192,9 @@ def test_a_full_disk_is_refused_with_both_figures(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
     with pytest.raises(SparkError, match=r"needs 1000000\.00 GB more in .* GB is free"):
         require_space(10**15)
+
+
+def test_weights_without_a_tokenizer_are_incomplete(tmp_path, tiny_model, monkeypatch):
+    monkeypatch.setenv("HF_HUB_CACHE", str(fill(tmp_path, tiny_model)))
+    (snapshot(tmp_path) / "tokenizer.json").unlink()
+    assert models.list_models({})[0]["missing_files"] == ["tokenizer.json"]

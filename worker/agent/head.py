@@ -85,6 +85,7 @@ class Head(Run):
         head_port = free_port(self.launch.nodes[0].address)
         self._order(head_port=head_port)
         self.spawn(self.run_engine(head_port, self._endpoint))
+        await self.engine_listens.wait()
         meter = EngineMeter(self.driver, self._endpoint)
         while not await asyncio.to_thread(meter.is_healthy):
             await asyncio.sleep(0.1)

@@ -17,7 +17,7 @@ from worker.agent.probes.machine import Machine
 from worker.agent.supervisor import ProcessGroup, supervised
 from worker.bootstrap import versions
 from worker.drivers import driver_for
-from worker.drivers.base import Cause, Driver, Notice, Placement
+from worker.drivers.base import Cause, Driver, Listening, Notice, Placement
 from worker.drivers.fabric import resolve_fabric
 from worker.drivers.launching import engine_command
 from worker.errors import InputError, SparkError
@@ -57,7 +57,9 @@ class Run(ABC):
             model=layout.served_name,
             summary=layout.summary,
             node=self.name,
+            hosts=layout.cluster.hosts,
         )
+        self.engine_listens = asyncio.Event()
         self._files = files
         info = machine.describe()
         self._fabric = resolve_fabric(launch, index, info.interfaces)
@@ -198,6 +200,8 @@ class Run(ABC):
         engine_log.info(line)
         if isinstance(meaning, Notice) and meaning.text not in self.status.notices:
             self.update(notices=[*self.status.notices, meaning.text][-MOST_REMARKS:])
+        elif isinstance(meaning, Listening):
+            self.engine_listens.set()
         elif isinstance(meaning, Cause) and len(self._causes) < MOST_REMARKS:
             self._causes.append(Failure(node=self.name, **asdict(meaning)))
 

@@ -32,6 +32,11 @@ class Notice:
 
 
 @dataclass(frozen=True)
+class Listening:
+    """The engine has its port. Until then, whatever answers there is another program."""
+
+
+@dataclass(frozen=True)
 class Cause:
     """Why the engine is about to exit."""
 
@@ -62,6 +67,6 @@ class Driver(Protocol):
 
     def command(self, placement: Placement) -> Command: ...
 
-    def read_line(self, line: str) -> Progress | Notice | Cause | None: ...
+    def read_line(self, line: str) -> Progress | Notice | Listening | Cause | None: ...
 
     def read_counters(self, metrics: Mapping[str, float]) -> Counters: ...

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from worker.drivers.base import Cause, Command, Counters, Notice, Placement
+from worker.drivers.base import Cause, Command, Counters, Listening, Notice, Placement
 from worker.engine import report
 from worker.engine.config import API_KEY_VARIABLE, SECRET_VARIABLE, EngineConfig
 from worker.errors import InputError
@@ -58,7 +58,7 @@ class BuiltinDriver:
         env = {SECRET_VARIABLE: launch.secret, API_KEY_VARIABLE: placement.endpoint.api_key or ""}
         return Command(argv, env)
 
-    def read_line(self, line: str) -> Progress | Notice | Cause | None:
+    def read_line(self, line: str) -> Progress | Notice | Listening | Cause | None:
         if missing := _MISSING_MODULE.search(line):
             return Cause(
                 f"the engine's Python lacks {missing[1]}; install sparkconsole's `engine` extra into it"
@@ -71,6 +71,8 @@ class BuiltinDriver:
                 if fraction < 1
                 else Progress(phase="warming up")
             )
+        if prefix == report.SERVING:
+            return Listening()
         if prefix == report.NOTICE:
             return Notice(text)
         if prefix in (report.ERROR, report.INPUT_ERROR, report.SYMPTOM):

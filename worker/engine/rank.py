@@ -61,7 +61,7 @@ def _layer_context(config: EngineConfig, mesh: Mesh, device: torch.device) -> La
 
 def _affordable_pages(model: Model, context: LayerContext, resources: Resources) -> int:
     bytes_per_page = sum(kind.bytes_per_page for kind in model.cache_kinds.values())
-    return max(0, resources.memory_bytes - context.weight_bytes) // bytes_per_page
+    return resources.cache_bytes(context.weight_bytes) // bytes_per_page
 
 
 if __name__ == "__main__":

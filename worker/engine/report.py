@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from worker.errors import InputError, SparkError
 
 LOADING = "loading"
+SERVING = "serving"
 NOTICE = "notice"
 ERROR = "error"
 INPUT_ERROR = "input error"

@@ -3,13 +3,14 @@
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 
-from textual import on, work
+from textual import events, on, work
 from textual.app import ComposeResult
 from textual.binding import Binding
 from textual.containers import Vertical, VerticalScroll
 from textual.widgets import Input, Static
 
 from sparkconsole.client import Delta, Speed
+from sparkconsole.text import printable
 from sparkconsole.tui.widgets.states import marked, plain
 from worker.errors import SparkError
 
@@ -49,11 +50,19 @@ class Answer(Static):
             self.update(plain(self._reasoning, "italic $text-muted") + plain(self.text))
 
 
+class Prompt(Input):
+    def on_paste(self, event: events.Paste) -> None:
+        """A plain input would keep the first line and drop the rest."""
+        event.prevent_default()
+        event.stop()
+        self.replace(printable(" ".join(event.text.splitlines())), *self.selection)
+
+
 class ChatPane(Vertical):
     BORDER_TITLE = "Chat"
     BINDINGS = [
-        Binding("ctrl+n", "new_chat", "New chat", tooltip="Forget the conversation"),
-        Binding("ctrl+t", "cut_answer", "Cut answer", tooltip="Stop the answer that is streaming"),
+        Binding("ctrl+n", "new_chat", "New chat", tooltip="forgetting this one"),
+        Binding("ctrl+t", "cut_answer", "Cut answer", tooltip="short while it streams"),
     ]
 
     def __init__(self, ask: Ask) -> None:
@@ -62,7 +71,7 @@ class ChatPane(Vertical):
         self._messages: list[dict[str, str]] = []
         self._transcript = VerticalScroll(id="transcript", can_focus=False)
         self._is_answering = False
-        self.input = Input(placeholder="Press c, type, then Enter", compact=True, select_on_focus=False)
+        self.input = Prompt(placeholder="Press c, type, then Enter", compact=True, select_on_focus=False)
 
     def compose(self) -> ComposeResult:
         yield self._transcript

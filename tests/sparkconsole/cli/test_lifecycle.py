@@ -4,7 +4,10 @@ import json
 import os
 import signal
 import socket
+import threading
 import time
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import psutil
 import pytest
@@ -57,6 +60,8 @@ def test_download_serve_chat_and_stop(sandbox, hub):
     ]
     for process in sandbox.processes():
         assert {connection.laddr.ip for connection in process.net_connections()} <= {"127.0.0.1"}
+
+    assert len(sandbox.status("tiny", "--set", "parallel.pp=1")["nodes"]) == 2
 
     answer = sandbox.run("chat", "tiny", "hi", "--temperature", 0, "--max-tokens", 9)
     assert answer.stdout.strip() and answer.stderr.startswith("9 tokens · ")
@@ -189,3 +194,24 @@ def test_a_dry_run_shows_each_nodes_command_and_no_secret(sandbox):
     assert (first["host"], second["host"]) == ("a.invalid", "b.invalid")
     assert {"--pp=2", "--node=1", "--head-address=a.invalid"} <= set(second["argv"])
     assert "hunter2" not in output
+
+
+@pytest.mark.full
+def test_up_starts_afresh_right_after_the_heads_agent_was_killed(sandbox, tiny_model):
+    sandbox.write_layout(tiny_model)
+    sandbox.run("up", "tiny")
+    os.kill(sandbox.status()["nodes"][0]["agent_pid"], signal.SIGKILL)
+    assert "tiny is serving" in sandbox.run("up").stdout
+
+
+@pytest.mark.full
+def test_a_server_that_takes_the_port_during_the_start_is_not_mistaken_for_the_engine(sandbox, tiny_model):
+    sandbox.write_layout(tiny_model, hosts=["local"])
+    up = sandbox.start("up", "tiny")
+    assert any("starting the engine" in line for line in up.stderr)
+    (sandbox.folder / "health").touch()
+    handler = partial(SimpleHTTPRequestHandler, directory=sandbox.folder)
+    with ThreadingHTTPServer(("127.0.0.1", sandbox.port), handler) as stranger:
+        threading.Thread(target=stranger.serve_forever, daemon=True).start()
+        assert f"port {sandbox.port} is in use" in one_error(finish(up, 1).stderr)
+        stranger.shutdown()

@@ -26,7 +26,7 @@ def test_another_layout_is_downloaded_first_and_swapped_in_only_when_agreed(sand
 
     sandbox.run("up", "second", "--yes")
     assert [sandbox.status()[key] for key in ("layout", "model")] == ["second", REPO]
-    assert sandbox.status("first")["reason"] == "local is running second"
+    assert sandbox.status("first")["reason"] == "node local is running layout second"
     sandbox.run("down")
     sandbox.assert_nothing_left()
 
@@ -52,7 +52,7 @@ def test_a_newer_console_reads_and_stops_an_older_ones_run(sandbox, tiny_model):
 
 
 @pytest.mark.full
-def test_launches_run_side_by_side_and_down_finds_one_that_was_left_on_other_hosts(sandbox, tiny_model):
+def test_launches_run_side_by_side_and_one_moves_to_other_hosts_only_when_agreed(sandbox, tiny_model):
     variables = {
         MARK: sandbox.folder,
         "XDG_STATE_HOME": sandbox.folder / "far",
@@ -68,6 +68,7 @@ def test_launches_run_side_by_side_and_down_finds_one_that_was_left_on_other_hos
         sandbox.run("down", "near")
         assert [sandbox.status(name)["state"] for name in ("near", "far")] == ["stopped", "serving"]
 
-        sandbox.run("up", "far", "--hosts", "local")
+        assert "still running on alpha" in sandbox.refused("up", "far", "--hosts", "local", status=1)
+        sandbox.run("up", "far", "--hosts", "local", "--yes")
         sandbox.run("down", "far")
         sandbox.assert_nothing_left()

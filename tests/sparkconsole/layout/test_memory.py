@@ -1,12 +1,19 @@
 import pytest
 
 from sparkconsole.folders import state_folder
-from sparkconsole.layout.memory import choose_to_observe, choose_to_start, remember_launch, remember_stop
+from sparkconsole.layout.memory import (
+    abandoned_clusters,
+    choose_to_observe,
+    choose_to_start,
+    overrides_restored_on_failure,
+    remember_launch,
+    remember_stop,
+)
 from worker.errors import SparkError
 
 
-def launch(name, *overrides, has_served=True):
-    remember_launch(choose_to_start(name, overrides), has_served)
+def launch(name, *overrides):
+    remember_launch(choose_to_start(name, overrides))
 
 
 def test_left_out_means_the_running_one_then_the_last_used_then_local(sandbox):
@@ -20,9 +27,12 @@ def test_left_out_means_the_running_one_then_the_last_used_then_local(sandbox):
     assert choose_to_observe(None, None).name == "second"
 
 
-def test_overrides_are_remembered_once_they_have_served(sandbox):
+def test_overrides_are_remembered_unless_their_start_fails(sandbox):
     launch("local", "context=99")
-    launch("local", "model=no/such", "cluster.hosts=far", has_served=False)
+    mistake = choose_to_start("local", ["model=no/such", "cluster.hosts=far"])
+    with pytest.raises(SparkError), overrides_restored_on_failure(mistake):
+        remember_launch(mistake)
+        raise SparkError
     assert choose_to_observe("local", None).layout.cluster.hosts == ["far"]
     assert choose_to_start("local", None).overrides == ("context=99",)
     assert choose_to_start("local", []).layout.context == 4096
@@ -44,3 +54,19 @@ def test_state_that_cannot_be_read_is_named_and_left_alone(sandbox, content, mes
     with pytest.raises(SparkError, match=message):
         remember_stop("local")
     assert path.read_text() == content
+
+
+def test_a_remembered_relative_folder_means_the_same_from_anywhere(sandbox, monkeypatch):
+    monkeypatch.chdir(sandbox.folder)
+    launch("local", "model=./m")
+    monkeypatch.chdir("/")
+    assert choose_to_start("local", None).layout.model == str(sandbox.folder / "m")
+
+
+def test_hosts_that_never_confirmed_a_stop_are_remembered_until_they_do(sandbox):
+    launch("local", "cluster.hosts=me@far")
+    launch("local")
+    remember_stop("local")
+    assert [cluster.hosts for cluster in abandoned_clusters(choose_to_observe("local", None))] == [["me@far"]]
+    remember_stop("local", everywhere=True)
+    assert abandoned_clusters(choose_to_observe("local", None)) == []

@@ -5,6 +5,7 @@ import math
 import socket
 
 import psutil
+from textual import events
 
 from sparkconsole.layout.memory import choose_to_start
 from sparkconsole.tui.app import ConsoleApp
@@ -62,13 +63,16 @@ async def test_one_key_from_stopped_to_chatting_and_back(sandbox, tiny_model, mo
     sandbox.assert_nothing_left()
 
 
-async def test_a_failure_is_shown_with_its_cause(sandbox, tiny_model):
+async def test_a_failure_is_shown_with_its_cause_and_the_next_start_reads_the_file_again(sandbox, tiny_model):
     sandbox.write_layout(tiny_model)
     with socket.create_server(("127.0.0.1", sandbox.port)):
         async with (app := console()).run_test(size=(80, 24)) as pilot:
             await pilot.press("s")
             await shows(app, f"✗ failed(.|\n)*✗ local: port {sandbox.port} is in use")
             assert all(title in screen_text(app) for title in PLOT_TITLES)
+            sandbox.write_layout(tiny_model, top="contxt = 1")
+            await pilot.press("s")
+            await shows(app, r"did\s+you\s+mean\s+context")
     sandbox.assert_nothing_left()
 
 
@@ -76,9 +80,11 @@ async def test_a_prompt_that_was_not_answered_is_kept(sandbox):
     sandbox.write_layout("[/odd]")
     async with (app := console()).run_test(size=(80, 24)) as pilot:
         await shows(app, r"Press s to start \[/odd\]")
-        await pilot.press("c", *"[bold]x", "enter")
+        await pilot.press("c")
+        app.post_message(events.Paste("[bold]\nx"))
+        await pilot.press("enter")
         await shows(app, "tiny is not serving")
-        await shows(app, r"\[bold\]x(.|\n)*\[bold\]x")
+        await shows(app, r"\[bold\] x(.|\n)*\[bold\] x")
 
 
 async def test_read_only_starts_nothing(sandbox, tiny_model):

@@ -130,6 +130,7 @@ def test_a_client_that_leaves_frees_its_pages(http, stream):
             400,
             f"has {CONTEXT} tokens, but the context holds {CONTEXT}",
         ),
+        ({"prompt": ["a"]}, 400, "prompt.0: Input should be a valid integer"),
         ({"prompt": ""}, 400, "empty"),
         ({"prompt": [257]}, 400, "from 0 to 256"),
         ({"prompt": [-1]}, 400, "from 0 to 256"),

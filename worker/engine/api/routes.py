@@ -87,8 +87,8 @@ async def _read_body(request: Request, kind: type[B], service: Service) -> B:
     try:
         body = kind.model_validate_json(content)
     except ValidationError as error:
-        fault = error.errors()[0]
-        where = ".".join(map(str, fault["loc"])) or "request"
+        fault = max(error.errors(), key=lambda fault: len(fault["loc"]))  # Of a union, the nearest miss.
+        where = ".".join(str(part) for part in fault["loc"] if "[" not in str(part)) or "request"
         raise InputError(f"{where}: {fault['msg'].removeprefix('Value error, ')}") from error
     if body.model and body.model not in (service.name, service.root):
         raise HTTPException(404, f"the model {body.model!r} is not served here; {service.name!r} is")

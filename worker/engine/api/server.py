@@ -45,7 +45,8 @@ async def serve(config: EngineConfig) -> None:
     server = _Server(uvicorn.Config(app, log_level="warning", lifespan="off", timeout_graceful_shutdown=1))
     serving = asyncio.create_task(server.serve([listen(config.host, config.port)]))
     report.say(
-        "serving", f"{config.name} on port {config.port}, with {scheduler.capacity_tokens} tokens of cache"
+        report.SERVING,
+        f"{config.name} on port {config.port}, with {scheduler.capacity_tokens} tokens of cache",
     )
     try:
         await running

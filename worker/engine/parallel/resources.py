@@ -10,12 +10,27 @@ from worker.engine.config import EngineConfig
 from worker.engine.parallel.mesh import Mesh
 from worker.errors import SparkError
 
+ACTIVATION_BYTES = 2 * 2**30
+
 
 @dataclass(frozen=True)
 class Resources:
     device: torch.device
     threads: int
     memory_bytes: int
+    sharers: int  # ranks on the device
+
+    def cache_bytes(self, weight_bytes: int) -> int:
+        """A GPU's cache is allocated at once, so it must also fit in what other programs have left."""
+        room = self.memory_bytes - weight_bytes
+        if self.device.type == "cuda":
+            # On unified memory, CUDA counts the page cache as used.
+            is_unified = torch.cuda.get_device_properties(self.device).is_integrated
+            free = (
+                psutil.virtual_memory().available if is_unified else torch.cuda.mem_get_info(self.device)[0]
+            )
+            room = min(room, free // self.sharers - ACTIVATION_BYTES)
+        return max(0, room)
 
 
 def claim_resources(config: EngineConfig, mesh: Mesh) -> Resources:
@@ -35,7 +50,7 @@ def claim_resources(config: EngineConfig, mesh: Mesh) -> Resources:
         torch.cuda.set_device(device)
         total = torch.cuda.get_device_properties(device).total_memory
         sharers = len(neighbours[device.index :: num_gpus])
-    return Resources(device, threads, int(total * config.memory_fraction / sharers))
+    return Resources(device, threads, int(total * config.memory_fraction / sharers), sharers)
 
 
 def _usable_cores() -> int:
