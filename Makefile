@@ -2,7 +2,7 @@ PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3
 	$$python -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$python && break; done)
 BIN := .venv/bin
 
-.PHONY: run test test-full lint benchmark clean
+.PHONY: run test test-full lint benchmark benchmark-cluster clean
 
 run: .venv/.engine
 	@$(BIN)/sparkconsole $(LAYOUT)
@@ -21,6 +21,9 @@ lint: .venv/.dev
 
 benchmark: .venv/.engine
 	$(BIN)/python -m benchmarks.engine
+
+benchmark-cluster: .venv/.dev
+	$(BIN)/python -m benchmarks.cluster
 
 clean:
 	rm -rf .venv dist .*_cache .hypothesis

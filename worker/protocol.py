@@ -76,7 +76,7 @@ class Sample(Message):
 
 class Timing(Message):
     sample_s: float = 1.0
-    beat_s: float = 2.0  # a follower answers a beat after this long, or as soon as it has news
+    beat_s: float = 8.0  # a follower answers a beat after this long, or as soon as it has news
     commit_s: float = 60.0  # a claim that is not committed by then expires
     silence_s: float = 30.0  # a node that is silent for this long is lost
     storage_s: float = 60.0  # a file that takes this long to open is on a hung mount

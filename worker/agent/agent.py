@@ -5,6 +5,7 @@ import os
 import time
 from collections import deque
 from collections.abc import Callable
+from itertools import islice, takewhile
 from pathlib import Path
 
 from worker import stored
@@ -103,19 +104,28 @@ class Agent:
             await run.close()
 
     async def _sample(self) -> None:
-        sample = await asyncio.to_thread(self._machine.sample)
-        if (run := self._run) and not run.has_ended:
-            run.refresh_pids()
-            sample = sample.model_copy(update={"engine": await run.sample_engine()})
-        self._samples.append(sample)
+        run = self._run if self._run and not self._run.has_ended else None
+
+        def read() -> Sample:  # On a thread, since a sick GPU or engine may take seconds to answer.
+            sample = self._machine.sample()
+            return sample.model_copy(update={"engine": run.sample_engine()}) if run else sample
+
+        self._samples.append(await asyncio.to_thread(read))
+        if run:
+            run.on_sampled(self._samples[-1])
 
     def _report(self, after: float | None) -> Report:
-        samples = [sample for sample in self._samples if after is None or sample.at > after]
+        newest_first = reversed(self._samples)
+        wanted = (
+            islice(newest_first, 1)
+            if after is None
+            else takewhile(lambda each: each.at > after, newest_first)
+        )
         return Report(
             now=time.monotonic(),
             launch=self._run.status if self._run else self._inherited,
             pull=pull.status if (pull := self._runs.get(False)) else None,
-            samples=samples[-1:] if after is None else samples,
+            samples=list(wanted)[::-1],
         )
 
     async def _claim(self, claim: Claim) -> Claimed:

@@ -23,11 +23,12 @@ async def distribute(launch: Launch, assign: Assign) -> None:
         _require_equal_sizes(launch, found)
         return
     pinned = next((outcome.pinned for outcome in found.values() if outcome.pinned), None)
-    if not pinned:
-        pinned = launch.relay.pinned if launch.relay else await _download(launch, found, assign)
-    if any(outcome.pinned != pinned for outcome in found.values()):
+    if not pinned and launch.relay:
+        pinned = launch.relay.pinned
+    elif not pinned:
+        pinned = await _download(launch, found, assign)
         found = await survey(pinned)  # Nodes that share the downloader's cache now have it too.
-    if lacking := [index for index, outcome in found.items() if not outcome.folder]:
+    if lacking := [index for index, outcome in found.items() if outcome.pinned != pinned]:
         holders = [index for index in found if index not in lacking]
         await assign(_chain(launch, pinned, [*holders[:1], *lacking], found))
     await assign({})

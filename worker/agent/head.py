@@ -30,6 +30,7 @@ from worker.protocol import (
     LaunchStatus,
     ModelJob,
     ModelOutcome,
+    Sample,
     Stop,
 )
 from worker.rpc import Link, NoAnswerError
@@ -94,17 +95,21 @@ class Head(Run):
         self._meter = meter
         self._order(serving_since=time.time())
         await self.until(lambda: all(peer.status and peer.status.state == "serving" for peer in self._peers))
-        await self._sampled.wait()  # So that a reading right after `up` has rates.
+        with suppress(TimeoutError):  # So that a reading right after `up` has rates.
+            await asyncio.wait_for(self._sampled.wait(), 3 * self.timing.sample_s)
         self.mark_serving(self._orders.serving_since)
 
-    async def sample_engine(self) -> EngineSample:
-        if not self._meter:
-            return EngineSample()
-        sample = await asyncio.to_thread(self._meter.read, time.monotonic())
-        self._sampled.set()
-        return sample
+    def sample_engine(self) -> EngineSample:
+        return self._meter.read(time.monotonic()) if self._meter else EngineSample()
+
+    def on_sampled(self, sample: Sample) -> None:
+        super().on_sampled(sample)
+        if sample.engine != EngineSample():
+            self._sampled.set()
 
     async def wind_up(self, failure: Failure | None) -> Failure | None:
+        if self._meter:
+            self._meter.close()
         stop = Stop(launch_id=self.launch.id, failure=failure)
         await asyncio.gather(*(self._dismiss(peer, stop) for peer in self._peers))
         others = [peer.status.failure for peer in self._peers if peer.status and peer.status.failure]

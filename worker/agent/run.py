@@ -32,6 +32,7 @@ from worker.protocol import (
     ModelJob,
     ModelOutcome,
     Progress,
+    Sample,
 )
 from worker.sockets import LaunchSockets
 from worker.spec.hazards import launch_hazards
@@ -68,6 +69,7 @@ class Run(ABC):
         self._engine: ProcessGroup | None = None
         self._changed = asyncio.Event()
         self._causes: list[Failure] = []
+        self._pids_at = 0.0
         self._last_line = "it printed nothing"
         self._progress_at = time.monotonic()
         self._outcome: asyncio.Future[Failure | None] = asyncio.get_running_loop().create_future()
@@ -89,8 +91,14 @@ class Run(ABC):
         """Runs once the node's own processes are gone, and has the last word on the cause."""
         return failure
 
-    async def sample_engine(self) -> EngineSample:
+    def sample_engine(self) -> EngineSample:
         return EngineSample()
+
+    def on_sampled(self, sample: Sample) -> None:
+        """Listing the group means looking at every process of the node, so once it serves that is rare."""
+        if self.status.state != "serving" or sample.at - self._pids_at > self.timing.beat_s:
+            self._pids_at = sample.at
+            self.refresh_pids()
 
     async def close(self) -> None:
         await self.stop()

@@ -3,6 +3,7 @@
 import fcntl
 import os
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import zmq
@@ -15,9 +16,8 @@ from worker.store.checksums import new_hash
 from worker.store.progress import Transfer
 from worker.store.sharing import File, ListFiles, Manifest, ReadChunk, Shelf, codec
 
-# Small enough to stay in the CPU's cache from decryption through the checksum to the write.
-CHUNK_BYTES = 256 * 1024
-CHUNKS_IN_FLIGHT = 32
+CHUNK_BYTES = 2**20
+CHUNKS_IN_FLIGHT = 16
 
 
 class Copy:
@@ -73,18 +73,19 @@ class Copy:
     def _receive(self, file: File, transfer: Transfer) -> bool:
         blob, partial = self._blob_and_partial(file)
         checksum, size = new_hash(file.checksum, file.size), 0
-        with partial.open("a+b") as output:
+        with partial.open("a+b") as output, ThreadPoolExecutor(1) as hasher:
             output.seek(0)
             while kept := output.read(CHUNK_BYTES):
                 checksum.update(kept)
                 size += len(kept)
             for chunk in self._chunks(file, start=size):
+                hashing = hasher.submit(checksum.update, chunk)  # The slowest step; it overlaps the write.
                 output.write(chunk)
                 output.flush()
                 size += len(chunk)
                 self._shelf.put(file.name, partial, size)
-                checksum.update(chunk)
                 transfer.advance(len(chunk))
+                hashing.result()
         with self._shelf.changing:
             if checksum.hexdigest() == file.checksum:
                 partial.replace(blob)

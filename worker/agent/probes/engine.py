@@ -16,7 +16,10 @@ TIMEOUT_S = 2
 class EngineMeter:
     def __init__(self, driver: Driver, endpoint: Endpoint) -> None:
         self._driver = driver
-        self._endpoint = endpoint
+        # The standard library's client is small, and ignores proxy settings.
+        self._connection = http.client.HTTPConnection(
+            reachable_at(endpoint.host), endpoint.port, timeout=TIMEOUT_S
+        )
         self._decode, self._prefill, self._steps = Rate(), Rate(), Rate()
 
     def is_healthy(self) -> bool:
@@ -24,7 +27,8 @@ class EngineMeter:
 
     def read(self, now: float) -> EngineSample:
         metrics: dict[str, float] = defaultdict(float)
-        for family in text_string_to_metric_families(self._get("/metrics") or ""):
+        values = (line for line in (self._get("/metrics") or "").split("\n") if not line.startswith("#"))
+        for family in text_string_to_metric_families("\n".join(values)):
             for sample in family.samples:
                 metrics[sample.name] += sample.value
         counters = self._driver.read_counters(metrics)
@@ -40,18 +44,18 @@ class EngineMeter:
             requests_waiting=_whole(counters.requests_waiting),
         )
 
+    def close(self) -> None:
+        self._connection.close()
+
     def _get(self, path: str) -> str | None:
-        """With the standard library's client, which is small and ignores proxy settings."""
-        host = reachable_at(self._endpoint.host)
-        connection = http.client.HTTPConnection(host, self._endpoint.port, timeout=TIMEOUT_S)
         try:
-            connection.request("GET", path)
-            response = connection.getresponse()
-            return response.read().decode(errors="replace") if response.status == 200 else None
+            self._connection.request("GET", path)
+            response = self._connection.getresponse()
+            text = response.read().decode(errors="replace")
         except (OSError, http.client.HTTPException):
+            self.close()  # The next request connects again.
             return None
-        finally:
-            connection.close()
+        return text if response.status == 200 else None
 
 
 def _whole(value: float | None) -> int | None:

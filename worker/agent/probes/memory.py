@@ -1,19 +1,19 @@
 """Host memory, which on a GB10 is the GPU's too."""
 
+import re
 from pathlib import Path
 
 import psutil
 
 from worker.agent.probes.files import read_text
 
+_FIELD = re.compile(r"^(Mem\w+|Cma\w+|HugePages_Free|Hugepagesize): +(\d+)( kB)?", re.MULTILINE)
+
 
 def read_meminfo(root: Path) -> dict[str, int]:
-    """In bytes, apart from the counts of huge pages."""
-    fields = {}
-    for line in (read_text(root / "proc/meminfo") or "").splitlines():
-        name, value, *unit = line.replace(":", " ").split()
-        fields[name] = int(value) * (1024 if unit else 1)
-    return fields
+    """In bytes, apart from the count of huge pages."""
+    fields = _FIELD.findall(read_text(root / "proc/meminfo") or "")
+    return {name: int(value) * (1024 if unit else 1) for name, value, unit in fields}
 
 
 def used_and_total(root: Path) -> tuple[int, int]:
