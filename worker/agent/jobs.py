@@ -1,5 +1,6 @@
-"""Runs a model job in its own process, so that the hub's client and a hung mount stay out of the agent."""
+"""Runs model jobs in their own process, so that the hub's client and a hung mount stay out of the agent."""
 
+import asyncio
 import sys
 from asyncio.subprocess import PIPE
 from collections.abc import Callable
@@ -9,12 +10,21 @@ from worker.agent.supervisor import supervised
 from worker.drivers.base import Command
 from worker.errors import InputError, SparkError
 from worker.processes import describe_exit
-from worker.protocol import ModelOutcome, Progress
+from worker.protocol import Launch, ModelJob, ModelOutcome, Progress
 from worker.store.job import Assignment, Event
 
+OnEvent = Callable[[Progress | ModelOutcome], None]
 
-async def run_job(assignment: Assignment, on_event: Callable[[Progress | ModelOutcome], None]) -> None:
-    """A job that listens runs until it is cancelled."""
+
+async def run_job(assignment: Assignment, on_event: OnEvent) -> None:
+    jobs: asyncio.Queue[ModelJob | None] = asyncio.Queue()
+    for job in (assignment.job, None):
+        jobs.put_nowait(job)
+    await run_jobs(assignment.launch, jobs, on_event)
+
+
+async def run_jobs(launch: Launch, jobs: asyncio.Queue[ModelJob | None], on_event: OnEvent) -> None:
+    """One after another in one process, up to a None. A job that listens runs until this is cancelled."""
     errors: list[SparkError] = []
 
     def on_line(line: str) -> None:
@@ -25,12 +35,22 @@ async def run_job(assignment: Assignment, on_event: Callable[[Progress | ModelOu
         else:
             errors.append((InputError if event.is_input else SparkError)(event.error))
 
-    launch = assignment.launch
-    env = {**launch.hub_variables, **launch.layout.runtime.env}
-    command = Command([sys.executable, "-m", "worker.store"], env)
+    async def feed(stdin: asyncio.StreamWriter) -> None:
+        while job := await jobs.get():
+            stdin.write(Assignment(launch=launch, job=job).model_dump_json().encode() + b"\n")
+        stdin.close()
+
+    command = Command(
+        [sys.executable, "-m", "worker.store"], {**launch.hub_variables, **launch.layout.runtime.env}
+    )
     async with supervised(command, on_line, launch.timing.grace_s, stdin=PIPE) as group:
-        await group.main.communicate(assignment.model_dump_json().encode())
+        assert group.main.stdin
+        feeding = asyncio.create_task(feed(group.main.stdin))
+        try:
+            status = await group.main.wait()
+        finally:
+            feeding.cancel()
     if errors:
         raise errors[0]
-    if status := await group.main.wait():
-        raise SparkError(f"fetching {assignment.job.model} {describe_exit(status)}; see `sparkconsole logs`")
+    if status:
+        raise SparkError(f"fetching {launch.layout.model} {describe_exit(status)}; see `sparkconsole logs`")

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from worker import stored
 from worker.agent.failures import FailedError, first_cause
-from worker.agent.jobs import run_job
+from worker.agent.jobs import run_jobs
 from worker.agent.log import agent_log, engine_log
 from worker.agent.probes.machine import Machine
 from worker.agent.supervisor import ProcessGroup, supervised
@@ -36,7 +36,6 @@ from worker.protocol import (
 )
 from worker.sockets import LaunchSockets
 from worker.spec.hazards import launch_hazards
-from worker.store.job import Assignment
 
 T = TypeVar("T")
 
@@ -65,6 +64,7 @@ class Run(ABC):
         info = machine.describe()
         self._fabric = resolve_fabric(launch, index, info.interfaces)
         self._job: ModelJob | None = None
+        self._jobs: asyncio.Queue[ModelJob | None] = asyncio.Queue()
         self._job_task: asyncio.Task[None] | None = None
         self._engine: ProcessGroup | None = None
         self._changed = asyncio.Event()
@@ -163,22 +163,24 @@ class Run(ABC):
         self._changed.clear()
 
     def take_job(self, job: ModelJob | None) -> None:
-        """Ends the job before it. A job that shares the model goes on doing so until then."""
+        """None ends the process that does the jobs, and with it any sharing."""
         if job == self._job:
             return
-        if self._job_task:
+        if self._job_task and not job:
             self._job_task.cancel()
-        self._job, self._job_task = job, self.spawn(self._work_on(job)) if job else None
+        if job and not self._job:
+            self._jobs = asyncio.Queue()
+            self._job_task = self.spawn(run_jobs(self.launch, self._jobs, self._on_job_event))
+        if job:
+            self.update(progress=Progress(phase="looking for the model"))
+            self._jobs.put_nowait(job)
+        self._job = job
 
-    async def _work_on(self, job: ModelJob) -> None:
-        def on_event(event: Progress | ModelOutcome) -> None:
-            if isinstance(event, Progress):
-                self.update(progress=event)
-            else:
-                self.update(model_outcome=event, progress=Progress(phase=WAITING))
-
-        self.update(progress=Progress(phase="looking for the model"))
-        await run_job(Assignment(launch=self.launch, job=job), on_event)
+    def _on_job_event(self, event: Progress | ModelOutcome) -> None:
+        if isinstance(event, Progress):
+            self.update(progress=event)
+        else:
+            self.update(model_outcome=event, progress=Progress(phase=WAITING))
 
     async def run_engine(self, head_port: int, endpoint: Endpoint) -> None:
         """Only ever ends by failing or being cancelled."""

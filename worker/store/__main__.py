@@ -1,4 +1,4 @@
-"""Does one model job on this node."""
+"""Does model jobs on this node, one for each line of its input."""
 
 import os
 import signal
@@ -91,7 +91,8 @@ if __name__ == "__main__":
     # As an exception, so that the hub's client removes the file that it had begun.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        Job(Assignment.model_validate_json(sys.stdin.read())).run()
+        for line in sys.stdin.buffer:
+            Job(Assignment.model_validate_json(line)).run()
     except (SparkError, OSError) as error:
         Event(error=str(error), is_input=isinstance(error, InputError)).emit()
     except KeyboardInterrupt:
