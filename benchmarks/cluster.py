@@ -53,7 +53,7 @@ async def copy(bare: TestCluster, hosts: int, model: str) -> float:
         shutil.rmtree(host.home / HUB, ignore_errors=True)
     async with cluster_of(bare, hosts, f"model={model}") as cluster:
         pulling = asyncio.create_task(cluster.pull())
-        began = await when(pulling, lambda: cluster.nodes.head.pull)
+        began = await when(pulling, lambda: cluster.nodes.head.live_pull)
         ended = await when(pulling, lambda: not cluster.nodes.head.live_pull)
         await pulling
     return ended - began

@@ -130,6 +130,7 @@ class ModelJob(Message):
     upstream: Address | None = None
     upstream_name: str = ""
     listen: Address | None = None
+    room_bytes: dict[str, int] = {}  # by node; a download that some node could not hold is refused
 
 
 class ModelOutcome(Message):
@@ -138,6 +139,7 @@ class ModelOutcome(Message):
     pinned: str | None = None  # names these very files on any node
     size_bytes: int | None = None
     reaches_hub: bool = False
+    room_bytes: int | None = None  # free, plus what it has of the model
     free_port: int = 0
 
 
@@ -228,7 +230,7 @@ class Poll(Message):
 class Report(Message):
     now: float
     launch: LaunchStatus | None = None
-    pull: LaunchStatus | None = None
+    pulls: list[LaunchStatus] = []  # the last few, since the next may begin before a console sees one end
     samples: list[Sample] = []
 
 

@@ -1,12 +1,12 @@
 """What the commands share: questions, progress and tables on a plain terminal."""
 
 import asyncio
-import getpass
 import json
+import os
 import signal
 import sys
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+import termios
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
 from typing import Any, TypeVar
 
 from rich.console import Console
@@ -51,26 +51,17 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 class Terminal(Prompter):
     def __init__(self, yes: bool = False) -> None:
         self._yes = yes
+        self._is_asking = False
         self._live: Live | None = None
 
     async def confirm(self, question: str) -> bool:
         return self._yes or await self.trust(question)
 
     async def trust(self, question: str) -> bool:
-        if not sys.stdin.isatty():
-            return False
-        with self._listening():
-            print(f"{printable(question)} [y/N] ", end="", file=sys.stderr, flush=True)
-            return sys.stdin.readline().strip().lower() in ("y", "yes")
+        return (await self._ask(f"{question} [y/N] ", echo=True) or "").strip().lower() in ("y", "yes")
 
     async def secret(self, question: str) -> str | None:
-        if not sys.stdin.isatty():
-            return None
-        with self._listening():
-            try:
-                return getpass.getpass(f"{printable(question)}: ")
-            except EOFError:
-                return None
+        return await self._ask(f"{question}: ", echo=False)
 
     async def showing(self, rows: Rows, work: Awaitable[T]) -> T:
         """Bars on a terminal; elsewhere, a line for each phase and each further quarter of it."""
@@ -86,21 +77,36 @@ class Terminal(Prompter):
         with Live(console=console, auto_refresh=False, transient=True) as self._live:
             try:
                 while True:
-                    self._live.update(_bars(rows()), refresh=True)
+                    if not self._is_asking:
+                        self._live.update(_bars(rows()), refresh=True)
                     await asyncio.sleep(0.1)
             finally:
                 self._live = None
 
-    @contextmanager
-    def _listening(self) -> Iterator[None]:
-        """Clears the bars, and lets Ctrl-C break into the wait for an answer."""
+    async def _ask(self, question: str, echo: bool) -> str | None:
+        """Without blocking, or the other hosts' logins would time out while the user thinks."""
+        if not sys.stdin.isatty():
+            return None
         if self._live:
             self._live.update("", refresh=True)
-        handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+        loop, stdin, typed = asyncio.get_running_loop(), sys.stdin.fileno(), asyncio.Event()
+        modes = termios.tcgetattr(stdin)
+        self._is_asking = True
         try:
-            yield
+            if not echo:
+                termios.tcsetattr(
+                    stdin,
+                    termios.TCSAFLUSH,
+                    [*modes[:3], modes[3] & ~termios.ECHO | termios.ECHONL, *modes[4:]],
+                )
+            os.write(2, printable(question).encode())  # Past Rich, which holds back a line until it ends.
+            loop.add_reader(stdin, typed.set)
+            await typed.wait()
+            return os.read(stdin, 4096).decode(errors="replace").removesuffix("\n")
         finally:
-            signal.signal(signal.SIGINT, handler)
+            loop.remove_reader(stdin)
+            termios.tcsetattr(stdin, termios.TCSANOW, modes)
+            self._is_asking = False
 
 
 def _bars(rows: Sequence[tuple[str, Progress | None]]) -> Table:

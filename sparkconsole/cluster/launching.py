@@ -43,7 +43,9 @@ async def watch(launch_id: str, nodes: Nodes) -> None:
         await nodes.refresh()
         if error := nodes.head.error:
             raise error.within(nodes.head.name)
-        views = [view for node in nodes for view in (node.launch, node.pull) if view and view.id == launch_id]
+        views = [
+            view for node in nodes for view in (node.launch, *node.pulls) if view and view.id == launch_id
+        ]
         if views and (failure := views[0].failure):
             kind = NoHubError if failure.needs_relay else InputError if failure.is_input else SparkError
             raise kind(f"{failure.node}: {failure.message}")
@@ -51,7 +53,7 @@ async def watch(launch_id: str, nodes: Nodes) -> None:
             await nodes.refresh()  # The others may have been read a moment before they served.
             return
         if not views or views[0].state == "stopped":
-            if len(views) == len(nodes.all) and views[0] is nodes.head.pull and views[0].is_complete:
+            if views and views[0].is_complete:
                 return
             raise SparkError("it was stopped before it was ready")
         await asyncio.sleep(WATCH_INTERVAL_S)

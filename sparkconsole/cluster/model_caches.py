@@ -44,7 +44,13 @@ async def remove_model(cluster: Cluster, repo: str, prompter: Prompter) -> list[
     }
     if not held:
         raise InputError(f"no node has {repo}; `sparkconsole models` lists what they have")
-    if users := [f"{model['used_by']} on {host}" for host, model in held.items() if model["used_by"]]:
+    users = [f"{model['used_by']} on {host}" for host, model in held.items() if model["used_by"]]
+    users += [
+        f"a pull to {node.name}"
+        for node in cluster.nodes
+        if (pull := node.live_pull) and pull.model.partition("@")[0] == repo
+    ]
+    if users:
         raise SparkError(f"{repo} is in use by {', '.join(users)}; stop that first")
     size = scaled(max(model["size_bytes"] for model in held.values()), "B")
     if not await prompter.confirm(f"Remove {repo} ({size}) from {', '.join(held)}?"):

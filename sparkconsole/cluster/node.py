@@ -46,7 +46,7 @@ class Node:
         self.location: agents.Location | None = None
         self.greeting: Greeting | None = None  # set while there is an agent to talk to
         self.launch: LaunchStatus | None = None
-        self.pull: LaunchStatus | None = None
+        self.pulls: list[LaunchStatus] = []
         self.history = History()
         self.activity: Progress | None = None  # what this console is doing to the node
         self.error: SparkError | None = None  # why it cannot be read
@@ -60,7 +60,7 @@ class Node:
 
     @property
     def live_pull(self) -> LaunchStatus | None:
-        return self.pull if self.pull and self.pull.state not in ENDED else None
+        return next((pull for pull in self.pulls if pull.state not in ENDED), None)
 
     @property
     def has_current_agent(self) -> bool:
@@ -168,7 +168,7 @@ class Node:
     def detach(self) -> None:
         if self._link:
             self._link.close()
-        self._link = self.greeting = self.pull = None
+        self._link, self.greeting, self.pulls = None, None, []
 
     async def _attach(self) -> None:
         async with self._attaching:
@@ -179,6 +179,8 @@ class Node:
             if not self.location["pid"]:
                 self.launch = after_its_agent(self.location["last_status"])
             elif self.location["is_listening"]:
+                if stored := self.location["last_status"]:  # All that is known, should it not answer.
+                    self.launch = LaunchStatus.model_validate(stored)
                 path = await self.transport.reach_socket(self.location["socket"])
                 self._link = Link(zmq.asyncio.Context.instance().socket(zmq.DEALER), f"ipc://{path}")
                 with suppress(ConnectionLostError):  # It was just exiting.
@@ -189,6 +191,6 @@ class Node:
             await self.greet()
             self._last_sample_at = 0.0
         report = await self.ask(Poll(samples_after=self._last_sample_at), Report)
-        self.launch, self.pull = report.launch, report.pull
+        self.launch, self.pulls = report.launch, report.pulls
         self.history.add(report)
         self._last_sample_at = max([self._last_sample_at, *(sample.at for sample in report.samples)])

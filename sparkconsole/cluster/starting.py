@@ -3,16 +3,18 @@
 import asyncio
 import os
 import uuid
+from collections import Counter
 from contextlib import suppress
 from typing import Literal
 
 from sparkconsole.cluster.fabric import Fabric, find_fabric
-from sparkconsole.cluster.launching import NodeBusyError, NoHubError, hand_over, watch
+from sparkconsole.cluster.launching import WATCH_INTERVAL_S, NodeBusyError, NoHubError, hand_over, watch
+from sparkconsole.cluster.node import Node
 from sparkconsole.cluster.nodes import Nodes
 from sparkconsole.cluster.prompter import Prompter
 from sparkconsole.cluster.provisioning import Provisioner
 from sparkconsole.cluster.relay import relaying
-from sparkconsole.cluster.stopping import retire_idle_agents, stop_launch
+from sparkconsole.cluster.stopping import retire_idle_agents, stop_launch, stop_layout
 from sparkconsole.layout.hosts import LOCAL
 from sparkconsole.layout.memory import Choice, remember_launch, remember_stop
 from worker.errors import SparkError
@@ -106,8 +108,17 @@ class Starter:
                 f"--yes swaps it, and `sparkconsole down {running[0].name}` stops it"
             )
         for other in running:
-            await stop_launch(self._nodes, other.id)
-            remember_stop(other.name)
+            await self._stop_everywhere(other)
+
+    async def _stop_everywhere(self, other: LaunchStatus) -> None:
+        """Also on its nodes that are not ours, if the console that started it used the same host names."""
+        section = self._nodes.section
+        if set(other.hosts) & set(section.hosts) and not Counter(other.hosts) <= Counter(section.hosts):
+            with Nodes(section.model_copy(update={"hosts": other.hosts}), self._prompter) as nodes:
+                await stop_layout(other.name, nodes)
+            await self._nodes.refresh()
+        await stop_launch(self._nodes, other.id)
+        remember_stop(other.name)
 
     async def _launch(self, launch: Launch) -> None:
         try:
@@ -123,9 +134,24 @@ class Starter:
 
         await self._provisioner.start_agents()  # Again, since an agent that is kept waiting exits.
         self._claimed, self._is_committed = launch, False
-        await hand_over(launch, self._nodes, on_claimed)
+        try:
+            await hand_over(launch, self._nodes, on_claimed)
+        except NodeBusyError as rival:
+            if launch.purpose == "serve":
+                raise
+            await self._release()
+            await self._wait_for_pull(rival.node)
+            await self._attempt(launch.model_copy(update={"id": _new_id()}))
+            return
         self._is_committed = not launch.relay
         await watch(launch.id, self._nodes)
+
+    async def _wait_for_pull(self, node: Node) -> None:
+        """A node brings one model at a time, and meanwhile shows that one's progress."""
+        await self._nodes.refresh()
+        while node.live_pull:
+            await asyncio.sleep(WATCH_INTERVAL_S)
+            await self._nodes.refresh()
 
     def _describe(self, fabric: Fabric, pythons: list[str], purpose: Literal["serve", "pull"]) -> Launch:
         return Launch(

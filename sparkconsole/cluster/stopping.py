@@ -21,7 +21,7 @@ async def stop_launch(nodes: Nodes, launch_id: str) -> None:
             await node.refresh()
 
     def is_head(node: Node) -> bool:
-        return any(view and view.id == launch_id and view.endpoint for view in (node.launch, node.pull))
+        return any(view and view.id == launch_id and view.endpoint for view in (node.launch, *node.pulls))
 
     head = next(filter(is_head, nodes), nodes.head)
     await stop(head)

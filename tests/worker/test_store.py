@@ -1,6 +1,7 @@
 """Model jobs as real processes, each with a cache of its own, copying over loopback."""
 
 import asyncio
+import json
 import os
 import shutil
 from contextlib import asynccontextmanager
@@ -198,3 +199,37 @@ def test_weights_without_a_tokenizer_are_incomplete(tmp_path, tiny_model, monkey
     monkeypatch.setenv("HF_HUB_CACHE", str(fill(tmp_path, tiny_model)))
     (snapshot(tmp_path) / "tokenizer.json").unlink()
     assert models.list_models({})[0]["missing_files"] == ["tokenizer.json"]
+
+
+async def test_a_copy_mends_a_broken_shard_of_the_right_size(tmp_path, tiny_model):
+    broken = shards(snapshot(fill(tmp_path / "b", tiny_model)))[0]
+    broken.write_bytes(bytes(64) + broken.read_bytes()[64:])
+    async with sharing(fill(tmp_path / "source", tiny_model)) as source:
+        await do(tmp_path / "b", "share", upstream=source)
+    assert_same(tmp_path / "b", tiny_model)
+
+
+async def test_the_hubs_listing_exposes_a_corrupted_source_whose_blobs_are_pooled(tmp_path, tiny_model):
+    cache, shard = fill(tmp_path / "source", tiny_model, pooled=True), shards(tiny_model)[0]
+    (cache / FOLDER / "trees").mkdir()
+    listing = {"files": {shard.name: {"blob_id": "0" * 40, "lfs_sha256": etag(shard)}}}
+    (cache / FOLDER / "trees" / f"{COMMIT}.json").write_text(json.dumps(listing))
+    (snapshot(cache) / shard.name).write_bytes(shard.read_bytes()[:-4] + b"flip")
+    async with sharing(cache) as source:
+        with pytest.raises(SparkError, match="does not match its checksum"):
+            await do(tmp_path / "b", "share", upstream=source)
+
+
+async def test_no_weights_are_fetched_if_another_node_could_not_hold_them(tmp_path, tiny_model):
+    with (
+        running_hub(tiny_model) as hub,
+        pytest.raises(SparkError, match=r"but spark09 has room for 0\.00 GB"),
+    ):
+        await do(
+            tmp_path,
+            "download",
+            REPO,
+            env={"HF_ENDPOINT": hub.url},
+            room_bytes={"spark08": 10**9, "spark09": 9},
+        )
+    assert not any(name.endswith(".safetensors") for name in hub.downloads)

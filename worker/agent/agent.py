@@ -40,6 +40,7 @@ from worker.protocol import (
 from worker.wire import Message
 
 KEPT_SAMPLES = 900
+KEPT_PULLS = 3
 IDLE_EXIT_S = 60
 
 # The console installs the package in a folder that is named after its content.
@@ -55,6 +56,7 @@ class Agent:
         self._runs: dict[bool, Run] = {}  # by whether it will serve
         self._inherited = after_its_agent(stored.load(files.last_status))
         self._samples: deque[Sample] = deque(maxlen=KEPT_SAMPLES)
+        self._past_pulls: deque[LaunchStatus] = deque(maxlen=KEPT_PULLS)
         self._changing = asyncio.Lock()
         self._needed_at = time.monotonic()
 
@@ -124,7 +126,7 @@ class Agent:
         return Report(
             now=time.monotonic(),
             launch=self._run.status if self._run else self._inherited,
-            pull=pull.status if (pull := self._runs.get(False)) else None,
+            pulls=[*self._past_pulls, *(run.status for run in self._runs.values() if not run.will_serve)],
             samples=list(wanted)[::-1],
         )
 
@@ -134,6 +136,8 @@ class Agent:
         if before := self._runs.get(will_serve):
             if not before.has_ended:
                 return Claimed(busy_with=before.status)
+            if not will_serve:
+                self._past_pulls.append(before.status)
             await self._runs.pop(will_serve).close()
         if self.retired.is_set():
             raise SparkError("its agent is just exiting; try again")

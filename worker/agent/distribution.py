@@ -39,7 +39,12 @@ async def _download(launch: Launch, found: dict[int, ModelOutcome], assign: Assi
     if online is None:
         message = f"no node has {launch.layout.model}, and none reaches the hub"
         raise FailedError(Failure(node=launch.nodes[0].name, message=message, needs_relay=True))
-    outcomes = await assign({online: ModelJob(kind="download", model=launch.layout.model)})
+    room = {
+        launch.nodes[index].name: each.room_bytes
+        for index, each in found.items()
+        if each.room_bytes is not None
+    }
+    outcomes = await assign({online: ModelJob(kind="download", model=launch.layout.model, room_bytes=room)})
     return str(outcomes[online].pinned)
 
 

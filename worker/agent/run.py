@@ -54,7 +54,7 @@ class Run(ABC):
             id=launch.id,
             name=launch.name,
             digest=layout.digest,
-            model=layout.served_name,
+            model=layout.served_name if self.will_serve else layout.model,
             summary=layout.summary,
             node=self.name,
             hosts=layout.cluster.hosts,

@@ -13,7 +13,7 @@ from typing import TypedDict
 
 from worker.bootstrap import versions
 from worker.errors import SparkError
-from worker.folders import cache_folder, machine_id
+from worker.folders import cache_folder, machine_key
 
 PIP_FLAGS = ["--quiet", "--disable-pip-version-check", "--no-input", "--retries=1", "--timeout=15"]
 
@@ -97,7 +97,7 @@ def remove_wheels(recipe: Recipe) -> None:
 
 
 def _wheel_folder(recipe: Recipe) -> Path:
-    return cache_folder() / "incoming" / f"{machine_id()}-{_folder(recipe).name}"
+    return cache_folder() / "incoming" / f"{machine_key()}-{_folder(recipe).name}"
 
 
 def _folder(recipe: Recipe) -> Path:

@@ -29,7 +29,7 @@ class Job:
         if self._job.kind == "download":
             from worker.store.hub import download  # The hub's client takes a second to import.
 
-            download(HubModel.parse(self._job.model), self._check)
+            download(HubModel.parse(self._job.model), self._check, self._job.room_bytes)
         elif self._job.kind == "share":
             wait = self._share()
         where = self._folder() if is_path(self._job.model) else cache_root()
@@ -67,7 +67,7 @@ class Job:
         if "config.json" not in missing:
             self._check(folder)
         if missing:
-            return outcome
+            return outcome.model_copy(update={"room_bytes": HubModel.parse(model).room_bytes()})
         if not is_path(model):
             hub_model = HubModel.parse(model)
             model = f"{hub_model.repo}@{folder.name}"

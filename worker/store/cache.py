@@ -42,6 +42,13 @@ class HubModel:
         """Touched at each launch. The files' own access times also move when they are merely listed."""
         return cache_folder() / "used" / self.folder.name
 
+    def room_bytes(self) -> int:
+        """The free space, plus what the model's own blobs take already."""
+        nearest = next(path for path in (self.folder, *self.folder.parents) if path.exists())
+        return shutil.disk_usage(nearest).free + sum(
+            blob.stat().st_size for blob in self.folder.glob("blobs/*") if blob.exists()
+        )
+
     def point_at(self, commit: str) -> None:
         if self.revision != commit:
             reference = self.folder / "refs" / self.revision

@@ -2,18 +2,28 @@
 
 import hashlib
 import re
+from contextlib import suppress
 from pathlib import Path
+
+from worker.errors import InputError
+from worker.spec.checkpoint import read_json
 
 GIT_ID_LENGTH = 40
 CHECKSUM = r"[0-9a-f]{40}|[0-9a-f]{64}"
 
 
 def recorded_checksum(file: Path) -> str | None:
-    """Only a link into its own model's blobs is sure to be named so."""
-    if not file.is_symlink():
-        return None
-    target = file.readlink()
-    return target.name if target.parent.name == "blobs" and re.fullmatch(CHECKSUM, target.name) else None
+    """From a link into its own model's blobs, or from the hub's listing, which newer clients keep."""
+    if (
+        file.is_symlink()
+        and (target := file.readlink()).parent.name == "blobs"
+        and re.fullmatch(CHECKSUM, target.name)
+    ):
+        return target.name
+    with suppress(InputError, LookupError):
+        listed = read_json(file.parents[2] / "trees" / f"{file.parent.name}.json")["files"][file.name]
+        return str(listed.get("lfs_sha256") or listed["blob_id"])
+    return None
 
 
 def new_hash(like: str, size: int) -> "hashlib._Hash":

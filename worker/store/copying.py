@@ -11,6 +11,7 @@ import zmq
 from worker.errors import SparkError
 from worker.protocol import Address
 from worker.sockets import LaunchSockets, tcp
+from worker.spec.checkpoint import is_whole
 from worker.store.cache import HubModel, cache_root, require_space
 from worker.store.checksums import new_hash
 from worker.store.progress import Transfer
@@ -35,9 +36,8 @@ class Copy:
         manifest = codec.decode(self._dealer.recv())
         assert isinstance(manifest, Manifest)
         total = sum(file.size for file in manifest.files)
-        needed = sum(
-            max(0, file.size - max(map(_size, self._blob_and_partial(file)))) for file in manifest.files
-        )
+        lacking = [file for file in manifest.files if not self._has(file)]
+        needed = sum(max(0, file.size - _size(self._blob_and_partial(file)[1])) for file in lacking)
         require_space(needed)
         self._shelf.announce(manifest)
         transfer = Transfer(f"copying from {self._source}", total, total - needed)
@@ -58,12 +58,11 @@ class Copy:
         with lock_path.open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             # The second try starts from nothing, in case it was the part from before that was damaged.
-            if not (blob.exists() and _size(blob) == file.size) and not any(
-                self._receive(file, transfer) for _ in range(2)
-            ):
+            if not self._has(file) and not any(self._receive(file, transfer) for _ in range(2)):
                 raise SparkError(
                     f"{file.name} from {self._source} does not match its checksum, so that copy is "
-                    f"corrupted; remove it with `sparkconsole models rm {self._model.repo}`"
+                    f"corrupted; remove it there with "
+                    f"`sparkconsole models rm {self._model.repo} --hosts HOST`"
                 )
             if link.resolve() != blob.resolve():
                 link.unlink(missing_ok=True)
@@ -104,6 +103,14 @@ class Copy:
                 self._dealer.send(codec.encode(ReadChunk(name=file.name, offset=offsets[number], size=size)))
             if number >= CHUNKS_IN_FLIGHT:
                 yield self._dealer.recv(copy=False).buffer
+
+    def _has(self, file: File) -> bool:
+        blob, _ = self._blob_and_partial(file)
+        return (
+            blob.exists()
+            and _size(blob) == file.size
+            and (not file.name.endswith(".safetensors") or is_whole(blob))
+        )
 
     def _blob_and_partial(self, file: File) -> tuple[Path, Path]:
         blob = self._model.folder / "blobs" / file.checksum

@@ -16,7 +16,7 @@ from worker.store.checksums import checksum_of, recorded_checksum
 from worker.store.progress import Transfer
 
 
-def download(model: HubModel, check: Callable[[Path], None]) -> Path:
+def download(model: HubModel, check: Callable[[Path], None], room_bytes: dict[str, int]) -> Path:
     """The small files come first, so that `check` can refuse the model before its weights do."""
     with _explained(model):
         tree = HfApi().list_repo_tree(model.repo, revision=model.revision)
@@ -36,6 +36,10 @@ def download(model: HubModel, check: Callable[[Path], None]) -> Path:
         wanted = [name for name in weights if not is_whole(snapshot / name)]
         total, needed = (sum(sizes[name] for name in names) for names in (weights, wanted))
         require_space(needed)
+        if full := [
+            f"{node} has room for {room / 1e9:.2f} GB" for node, room in room_bytes.items() if room < total
+        ]:
+            raise SparkError(f"the model takes {total / 1e9:.2f} GB, but {', '.join(full)}")
         transfer = Transfer("downloading", total, total - needed)
         for name in wanted:
             _download_shard(model, snapshot, name, transfer)

@@ -12,6 +12,7 @@ from worker.protocol import Address
 from worker.sockets import LaunchSockets, tcp
 from worker.spec.checkpoint import model_files
 from worker.store.checksums import CHECKSUM, checksum_of, recorded_checksum
+from worker.store.progress import Transfer
 from worker.wire import Codec, Message
 
 
@@ -59,15 +60,18 @@ class Shelf:
             self.changing.notify_all()
 
     def put_whole(self, snapshot: Path) -> None:
+        paths = {name: snapshot / name for name in model_files(snapshot)}
+        checksums = {name: recorded_checksum(path) for name, path in paths.items()}
+        unknown = sum(path.stat().st_size for name, path in paths.items() if not checksums[name])
+        hashing = Transfer("computing checksums", unknown) if unknown else None
         files = []
-        for name in model_files(snapshot):
-            path = snapshot / name
+        for name, path in paths.items():
             files.append(
-                File(
-                    name=name, size=path.stat().st_size, checksum=recorded_checksum(path) or checksum_of(path)
-                )
+                File(name=name, size=path.stat().st_size, checksum=checksums[name] or checksum_of(path))
             )
             self.put(name, path, files[-1].size)
+            if hashing and not checksums[name]:
+                hashing.advance(files[-1].size)
         self.announce(Manifest(files=files))
 
     def answer(self, request: Message) -> bytes:

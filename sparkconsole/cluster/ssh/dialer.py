@@ -3,6 +3,7 @@
 import asyncio
 import os
 from collections import defaultdict
+from typing import Any
 
 import asyncssh
 from asyncssh import SSHClientConnection
@@ -33,6 +34,10 @@ class _Witness(asyncssh.SSHClient):
 
     def password_auth_requested(self) -> None:
         self.takes_password = True
+
+    def kbdint_auth_requested(self) -> Any:
+        self.takes_password = True
+        return NotImplemented  # Has asyncssh answer a lone password prompt with the password.
 
 
 class Dialer:

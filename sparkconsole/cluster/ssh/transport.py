@@ -44,7 +44,12 @@ class SshTransport:
         async with self._sessions:
             with self._connected() as connection:
                 async with connection.create_process("sh", errors="replace") as shell:
-                    stdout, stderr = await shell.communicate(script)
+                    try:
+                        stdout, stderr = await shell.communicate(script)
+                    except asyncio.CancelledError:
+                        with suppress(OSError):  # Closing a channel that has no terminal signals nobody.
+                            shell.terminate()
+                        raise
         if shell.returncode is None:
             raise SparkError("the SSH connection was lost")
         return Completed(shell.returncode, str(stdout), str(stderr))

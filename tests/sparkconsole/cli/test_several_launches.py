@@ -1,6 +1,8 @@
 """Launches that meet: side by side, in turn on the same nodes, and from two versions of the console."""
 
+import os
 import shutil
+import signal
 import sys
 from pathlib import Path
 
@@ -8,7 +10,7 @@ import psutil
 import pytest
 
 import sparkconsole
-from tests.support.commands import MARK
+from tests.support.commands import MARK, finish, wait_for
 from tests.support.hub import REPO, running_hub
 from tests.support.sshd import running_sshd
 from worker.ports import free_port
@@ -20,7 +22,12 @@ def test_another_layout_is_downloaded_first_and_swapped_in_only_when_agreed(sand
     with running_hub(tiny_model) as hub:
         sandbox.own_variables |= {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": str(sandbox.folder / "hub")}
         sandbox.run("up", "first")
+        hub.delay_s = 1
+        pull = sandbox.start("models", "pull", "--layout", "second")
+        wait_for(lambda: any(name.endswith(".safetensors") for name in hub.downloads))
+        assert "in use by a pull to local" in sandbox.refused("models", "rm", REPO, "--yes", status=1)
         assert "the nodes are running first; --yes swaps it" in sandbox.refused("up", "second", status=1)
+        assert f"{REPO} is on local" in finish(pull, 0).stdout
         assert any(name.endswith(".safetensors") for name in hub.downloads)
     assert [sandbox.status()[key] for key in ("layout", "state")] == ["first", "serving"]
 
@@ -31,7 +38,6 @@ def test_another_layout_is_downloaded_first_and_swapped_in_only_when_agreed(sand
     sandbox.assert_nothing_left()
 
 
-@pytest.mark.full
 def test_a_newer_console_reads_and_stops_an_older_ones_run(sandbox, tiny_model):
     older = sandbox.folder / "older"
     for package in ("sparkconsole", "worker", "layouts"):
@@ -72,3 +78,19 @@ def test_launches_run_side_by_side_and_one_moves_to_other_hosts_only_when_agreed
         sandbox.run("up", "far", "--hosts", "local", "--yes")
         sandbox.run("down", "far")
         sandbox.assert_nothing_left()
+
+
+@pytest.mark.full
+def test_down_spares_another_layouts_silent_agent_and_a_swap_stops_it_on_all_its_nodes(sandbox, tiny_model):
+    sandbox.write_layout(tiny_model, "first")
+    sandbox.write_layout(tiny_model, "second", hosts=["local"])
+    sandbox.run("up", "first")
+    os.kill(agent := sandbox.status()["nodes"][0]["agent_pid"], signal.SIGSTOP)
+    sandbox.run("down", "second")
+    os.kill(agent, signal.SIGCONT)
+    assert sandbox.status("first")["state"] == "serving"
+
+    sandbox.run("up", "second", "--yes")
+    assert [node["state"] for node in sandbox.status("first")["nodes"]] == ["stopped", "stopped"]
+    sandbox.run("down", "second")
+    sandbox.assert_nothing_left()
