@@ -31,7 +31,6 @@ async def distribute(launch: Launch, assign: Assign) -> None:
     if lacking := [index for index, outcome in found.items() if outcome.pinned != pinned]:
         holders = [index for index in found if index not in lacking]
         await assign(_chain(launch, pinned, [*holders[:1], *lacking], found))
-    await assign({})
 
 
 async def _download(launch: Launch, found: dict[int, ModelOutcome], assign: Assign) -> str:

@@ -78,6 +78,7 @@ class Head(Run):
         except TimeoutError:
             raise SparkError("the console that began this launch never committed it") from None
         await distribute(self.launch, self._assign)
+        await self._assign({})
         if not self.will_serve:
             self.update(is_complete=True)
             self.end_with(None)

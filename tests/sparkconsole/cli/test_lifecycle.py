@@ -102,6 +102,7 @@ def test_download_serve_chat_and_stop(sandbox, hub):
 def test_a_killed_rank_fails_the_open_answer_with_its_name(sandbox, tiny_model, parallel, victim):
     sandbox.write_layout(tiny_model, parallel=parallel)
     sandbox.run("up", "tiny")
+    assert not any("worker.store" in process.cmdline() for process in sandbox.processes())
     node = sandbox.status()["nodes"][victim]
     rank = next(pid for pid in node["engine_pids"] if "worker.engine.rank" in psutil.Process(pid).cmdline())
     os.kill(rank, signal.SIGSTOP)
