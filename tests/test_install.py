@@ -35,7 +35,7 @@ def test_up_and_chat_work_once_installed(tmp_path, source):
             ["-c", "user.name=test", "-c", "user.email=", "commit", "-m", "test"],
         ):
             run("git", *arguments, cwd=copy)
-        requirement = f"sparkconsole[engine] @ git+file://{copy}"
+        requirement = f"sparkconsole[engine] @ git+file://localhost{copy}"
     run(sys.executable, "-m", "venv", tmp_path / "venv")
     run(tmp_path / "venv/bin/pip", "install", "--quiet", requirement)
     shutil.rmtree(copy)

@@ -10,10 +10,17 @@ from textual import events
 from sparkconsole.layout.memory import choose_to_start
 from sparkconsole.tui.app import ConsoleApp
 from sparkconsole.tui.widgets.plots import Plot
+from tests.support.commands import wait_for
 from tests.support.hub import REPO, running_hub
 from tests.support.screen import screen_text, shows
 
 PLOT_TITLES = ("Tokens/s", "Link", "KV cache")
+
+
+async def assert_nothing_stays(sandbox):
+    """The app may close in the middle of a look at a node, whose process takes a moment to end."""
+    await asyncio.to_thread(wait_for, lambda: not sandbox.processes(), timeout_s=5)
+    sandbox.assert_nothing_left()
 
 
 def console(**options):
@@ -60,7 +67,7 @@ async def test_one_key_from_stopped_to_chatting_and_back(sandbox, tiny_model, mo
             assert app.reading.state == "serving"
             await pilot.press("c", "f5", "f5")
             await shows(app, "○ stopped")
-    sandbox.assert_nothing_left()
+    await assert_nothing_stays(sandbox)
 
 
 async def test_a_failure_is_shown_with_its_cause_and_the_next_start_reads_the_file_again(sandbox, tiny_model):
@@ -73,7 +80,7 @@ async def test_a_failure_is_shown_with_its_cause_and_the_next_start_reads_the_fi
             sandbox.write_layout(tiny_model, top="contxt = 1")
             await pilot.press("s")
             await shows(app, r"did\s+you\s+mean\s+context")
-    sandbox.assert_nothing_left()
+    await assert_nothing_stays(sandbox)
 
 
 async def test_a_prompt_that_was_not_answered_is_kept(sandbox):
