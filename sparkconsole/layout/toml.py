@@ -60,7 +60,7 @@ def validate(schema: type[S], table: Table, source_of: Callable[[str], str]) -> 
         # A mistyped key also leaves the right one missing, and is the better thing to report.
         fault = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
     known = _dotted_keys(schema)
-    path = [str(part) for part in fault["loc"]]
+    path = [part for part in fault["loc"] if isinstance(part, str)]
     key = ".".join(path)
     if fault["type"] == "extra_forbidden":
         raise InputError(f"{source_of(key)}: unknown key {key}{_suggestion(key, known)}")

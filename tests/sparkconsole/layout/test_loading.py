@@ -112,3 +112,7 @@ def test_a_layout_without_hosts_runs_on_the_saved_cluster(sandbox, load):
     cluster_file().write_text("format = 2")
     with pytest.raises(InputError, match="newer sparkconsole"):
         load('model = "a/b"')
+
+    cluster_file().write_text('hosts = "a"\n[[nodes]]\nhost = "a"')
+    with pytest.raises(InputError, match=r"nodes\.architecture is required"):
+        load('model = "a/b"')
