@@ -157,7 +157,8 @@ def test_a_model_that_cannot_run_is_refused_before_its_weights_come(sandbox, hub
 @pytest.mark.full
 def test_a_cache_that_cannot_fit_is_explained(sandbox, tiny_model):
     sandbox.write_layout(tiny_model, top="memory_fraction = 1e-6")
-    assert "lower context, raise memory_fraction" in sandbox.refused("up", "tiny", status=1)
+    said = sandbox.refused("up", "tiny", "--force", status=1)
+    assert "lower context, raise memory_fraction" in said
     sandbox.assert_nothing_left()
 
 
