@@ -46,3 +46,12 @@ def sandbox(tmp_path, monkeypatch):
         for name, value in box.own_variables.items():
             monkeypatch.setenv(name, value)
         yield box
+
+
+@pytest.fixture
+def stand_ins(sandbox, monkeypatch):
+    from tests.support.stand_ins import StandIns
+
+    monkeypatch.setenv("HF_HUB_CACHE", str(sandbox.folder / "hub"))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(sandbox.folder / "cache"))
+    return StandIns(sandbox.folder, monkeypatch)

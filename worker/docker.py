@@ -10,21 +10,26 @@ from dataclasses import dataclass
 from worker.errors import SparkError
 
 TIMEOUT_S = 60
+LABEL = "sparkconsole.launch"
 
 _ON_THE_HOST = "or set runtime.executable to run the engine on the host"
-_FIXES = {
+# By what Docker says: the cause, and the fix.
+_EXPLANATIONS = {
     "permission denied": (
-        "this user may not use Docker; run `sudo usermod -aG docker {user}` there, then `sparkconsole down`, "
-        "so that the next login has the group"
+        "this user may not use Docker",
+        "run `sudo usermod -aG docker {user}` there, then `sparkconsole down`, "
+        "so that the next login has the group",
     ),
     "daemon running|cannot connect to the docker|failed to connect to the docker": (
-        "Docker is not running; run `sudo systemctl start docker` there"
+        "Docker is not running",
+        "run `sudo systemctl start docker` there",
     ),
-    "no matching manifest": "{said}; the image is not built for this CPU, so name another in runtime.image",
+    "no matching manifest": ("", "the image is not built for this CPU, so name another in runtime.image"),
     "denied|unauthorized|manifest unknown|not found": (
-        "{said}; check runtime.image, or run `docker login` there if it is private"
+        "",
+        "check runtime.image, or run `docker login` there if it is private",
     ),
-    "no space left": "{said}; `sparkconsole models` shows what could go",
+    "no space left": ("", "`sparkconsole models` shows what could go"),
 }
 
 
@@ -48,10 +53,10 @@ def run(*arguments: str) -> str:
             timeout=TIMEOUT_S,
         )
     except FileNotFoundError:
-        raise SparkError(f"Docker is not installed; install it, {_ON_THE_HOST}") from None
+        raise SparkError("Docker is not installed", f"install it, {_ON_THE_HOST}") from None
     except subprocess.TimeoutExpired:
         raise SparkError(
-            f"`docker {arguments[0]}` has hung for {TIMEOUT_S} s; restart Docker there"
+            f"`docker {arguments[0]}` has hung for {TIMEOUT_S} s", "restart Docker there"
         ) from None
     if done.returncode:
         raise explain(done.stderr)
@@ -60,8 +65,9 @@ def run(*arguments: str) -> str:
 
 def explain(output: str) -> SparkError:
     said = " ".join(output.split())[-400:].removeprefix("Error response from daemon: ") or "Docker failed"
-    fix = next((fix for pattern, fix in _FIXES.items() if re.search(pattern, said, re.IGNORECASE)), "{said}")
-    return SparkError(fix.format(said=said, user=getpass.getuser()))
+    known = (each for pattern, each in _EXPLANATIONS.items() if re.search(pattern, said, re.IGNORECASE))
+    cause, fix = next(known, ("", ""))
+    return SparkError(cause or said, fix.format(user=getpass.getuser()))
 
 
 def inspect(name: str) -> Image | None:
@@ -79,3 +85,13 @@ def inspect(name: str) -> Image | None:
         architecture=facts.get("Architecture", ""),
         size_bytes=facts.get("Size", 0),
     )
+
+
+def main_pid(container: str) -> int:
+    """0 until it runs."""
+    pid = run("container", "inspect", "--format", "{{.State.Pid}}", container).strip()
+    return int(pid) if pid.isdecimal() else 0
+
+
+def our_containers() -> list[str]:
+    return run("ps", "--filter", f"label={LABEL}", "--format", "{{.Names}}").split()

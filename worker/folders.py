@@ -32,11 +32,14 @@ def machine_id() -> str:
     return _first_line("/etc/machine-id", "/var/lib/dbus/machine-id") or "unnamed"
 
 
+def boot_id() -> str:
+    return _first_line("/proc/sys/kernel/random/boot_id") or socket.gethostname()
+
+
 def machine_key() -> str:
     """Equal for processes that share sensors and cores. Cloned boxes share a machine id, but not a boot."""
-    boot = _first_line("/proc/sys/kernel/random/boot_id") or socket.gethostname()
     network = Path("/proc/self/ns/net")  # Containers may share both, but not their loopback.
-    return _digest(machine_id(), boot, str(network.readlink()) if network.is_symlink() else "")
+    return _digest(machine_id(), boot_id(), str(network.readlink()) if network.is_symlink() else "")
 
 
 def _digest(*parts: str) -> str:
@@ -67,6 +70,19 @@ class AgentFiles:
         return self.state / "status.json"
 
     @property
+    def resume_script(self) -> Path:
+        return self.state / "resume.sh"
+
+    @property
+    def service(self) -> Path:
+        return _xdg("XDG_CONFIG_HOME", ".config").with_name("systemd") / "user" / f"{self.container}.service"
+
+    @property
+    def service_link(self) -> Path:
+        """What `systemctl --user enable` would make."""
+        return self.service.with_name("default.target.wants") / self.service.name
+
+    @property
     def api_key(self) -> Path:
         return self.state / "api-key.json"
 
@@ -90,6 +106,12 @@ class AgentFiles:
     @property
     def lock(self) -> Path:
         return self.socket.with_suffix(".lock")
+
+    def withdraw_launch(self) -> None:
+        """After this, nothing brings it back."""
+        for path in (self.launch, self.resume_script, self.service_link, self.service):
+            with suppress(OSError):
+                path.unlink()
 
 
 def _runtime_folder() -> Path:

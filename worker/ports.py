@@ -11,17 +11,32 @@ from worker.errors import InputError, SparkError
 
 
 def listen(host: str, port: int) -> socket.socket:
+    listener = _bound(host, port, "serve.port")
+    listener.listen()
+    return listener
+
+
+def require_free(host: str, port: int, key: str = "serve.port") -> None:
+    """It does not listen, so two that look at once do not see each other."""
+    _bound(host, port, key).close()
+
+
+def _bound(host: str, port: int, key: str) -> socket.socket:
+    bound = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+    bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     try:
-        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        bound.bind((host, port))
     except OSError as error:
+        bound.close()
         if error.errno == errno.EADDRINUSE:
             raise SparkError(
-                f"port {port} is in use{_by_whom(port)}; free it, or choose another with --set serve.port=N"
+                f"port {port} is in use{_by_whom(port)}", f"free it, or choose another with --set {key}=N"
             ) from error
         cause = os.strerror(error.errno) if error.errno and error.errno > 0 else "no such address"
         raise InputError(
-            f"cannot listen on {host}:{port} ({cause}); check serve.host and serve.port"
+            f"cannot listen on {host}:{port} ({cause})", f"check serve.host and {key}"
         ) from error
+    return bound
 
 
 def free_port(host: str) -> int:

@@ -1,6 +1,9 @@
-"""Words for how a process ended."""
+"""How processes end."""
 
 import signal
+
+# As an engine's score, it has the kernel end the engine, not sshd or the desktop, when memory runs out.
+FIRST_TO_BE_KILLED = 1000
 
 _HINTS = {
     signal.SIGKILL: ", by a user or because the node ran out of memory",

@@ -3,10 +3,12 @@
 import math
 from typing import Any, Literal
 
-from worker.spec.layout import Layout
+from pydantic import Field, model_validator
+
+from worker.spec.layout import MAX_RANKS, Layout
 from worker.wire import Codec, Message
 
-VERSION = 2
+VERSION = 3
 
 State = Literal["stopped", "starting", "serving", "stalled", "failed", "stopping"]
 ENDED: tuple[State, ...] = ("stopped", "failed")
@@ -30,6 +32,8 @@ class Interface(Message):
     is_wireless: bool = False
     rdma_device: str | None = None
     gid_index: int | None = None
+    pcie_lanes: int | None = None
+    pcie_transfers_per_s: float | None = None  # of one lane
 
     @property
     def ip(self) -> str | None:
@@ -62,6 +66,8 @@ class NodeInfo(Hardware):
     has_broken_rdma_kernel: bool = False
     logout_kills_processes: bool = False
     logout_removes_shared_memory: bool = False
+    starts_user_services: bool | None = None  # at boot; None without systemd
+    numa_memory_bytes: list[int] = []
 
 
 # What a node measures. None is unknown.
@@ -77,6 +83,7 @@ class EngineSample(Message):
     kv_is_estimate: bool = False
     requests_running: int | None = None
     requests_waiting: int | None = None
+    preemptions_per_s: float | None = None
 
 
 class Sample(Message):
@@ -93,6 +100,9 @@ class Sample(Message):
     gpu_memory_total_bytes: int | None = None
     link_tx_bits_per_s: float | None = None
     link_rx_bits_per_s: float | None = None
+    rdma_tx_bits_per_s: float | None = None  # the part of the link's that is not TCP
+    other_interface: str | None = None  # the busiest that is not the fabric's
+    other_tx_bits_per_s: float | None = None
     pcie_tx_bytes_per_s: float | None = None  # from discrete GPUs to the host
     pcie_rx_bytes_per_s: float | None = None
     energy_j: float | None = None  # since the launch began
@@ -124,11 +134,15 @@ def _rounded(value: Any) -> Any:
 class Timing(Message):
     sample_s: float = 1.0
     beat_s: float = 8.0  # a follower answers a beat after this long, or as soon as it has news
-    commit_s: float = 60.0  # a claim that is not committed by then expires
+    commit_s: float = 30.0  # a claim that is not committed by then expires
     silence_s: float = 30.0  # a node that is silent for this long is lost
     storage_s: float = 60.0  # a file that takes this long to open is on a hung mount
     progress_s: float = 600.0  # a start that makes no progress for this long has failed
     grace_s: float = 3.0  # between asking a process to end and killing it
+    headroom_s: float = 60.0  # a killed engine's memory may take this long to come back
+    restart_s: float = 5.0  # before the first restart; each further one waits twice as long
+    rejoin_s: float = 600.0  # a restart waits this long for a node
+    stable_s: float = 600.0  # after serving this long, earlier restarts no longer count
 
 
 class LaunchNode(Message):
@@ -154,6 +168,21 @@ class Relay(Message):
     pinned: str
 
 
+Severity = Literal["error", "warning", "note"]
+
+
+class Finding(Message):
+    check: str
+    host: str
+    severity: Severity
+    evidence: str
+    fix: str
+    is_input: bool = Field(False, exclude=True)  # the layout is wrong, not the node
+
+    def __str__(self) -> str:
+        return f"{self.host}: {self.evidence}; {self.fix}"
+
+
 class Launch(Message):
     id: str
     name: str
@@ -168,6 +197,8 @@ class Launch(Message):
     hub_variables: dict[str, str] = {}  # the console's HF_TOKEN and HF_ENDPOINT
     relay: Relay | None = None
     is_mesh: bool = False
+    is_forced: bool = False  # it starts even without memory to spare
+    findings: list[Finding] = []  # the warnings from before it began
     timing: Timing = Timing()
 
 
@@ -211,8 +242,22 @@ class Failure(Message):
     is_input: bool = False
     is_symptom: bool = False  # of a failure on another node
     is_vague: bool = False  # some exception, which may be either
+    is_outage: bool = False  # the node's own account of having gone down
+    is_abandoned: bool = False  # its console went away too early, so another may simply start it
     logged_at: float = 0
     relay_of: FetchJob | None = None  # what no node can get, unless the console relays it
+
+    def __str__(self) -> str:
+        return f"{self.node}: {self.message}"
+
+
+class Vitals(Message):
+    """What tells a long step from a stall, and which node holds the others up."""
+
+    is_working: bool = False
+    is_gpu_idle: bool = False
+    stopped_process: str | None = None
+    dead_link: str | None = None
 
 
 class Endpoint(Message):
@@ -254,19 +299,13 @@ class LaunchStatus(Message):
     notices: list[str] = []
     endpoint: Endpoint | None = None
     serving_since: float | None = None
-
-
-def after_its_agent(last_status: dict[str, Any] | None) -> LaunchStatus | None:
-    """What a stored status means once the agent that wrote it is gone."""
-    if last_status is None:
-        return None
-    status = LaunchStatus.model_validate(last_status)
-    if status.state in ENDED:
-        return status
-    failure = Failure(node=status.node, message="its agent is gone: it was killed, or the node restarted")
-    return status.model_copy(
-        update={"state": "failed", "failure": failure, "progress": None, "engine_pids": []}
-    )
+    vitals: Vitals = Vitals()
+    suspicion: Failure | None = None  # why it is stalled, while it may yet recover
+    restarts: int = 0
+    restarted_after: Failure | None = None
+    findings: list[Finding] = []
+    expects_rdma: bool = False
+    first_answer: str | None = None  # how the model went on from "One, two, three,"
 
 
 # Requests, each followed by its reply.
@@ -283,13 +322,66 @@ class Greeting(Message):
 
 
 class Reach(Message):
-    """Which of these addresses answer?"""
+    """Which of these addresses answer, and do packets of these sizes get there?"""
 
-    addresses: list[str]
+    addresses: list[str] = Field(max_length=8 * MAX_RANKS)
+    packet_bytes: dict[str, int] = Field({}, max_length=64)  # by address
 
 
 class Reached(Message):
     addresses: list[str]
+    drops_large_packets: list[str] = []
+
+
+class Inspect(Message):
+    """What would stand in the way of this layout on this node?"""
+
+    layout: Layout
+    index: int
+    image: str | None
+    endpoint_host: str
+
+
+class Holder(Message):
+    """A process, without its arguments, which may hold secrets."""
+
+    pid: int
+    name: str
+    memory_bytes: int
+
+
+class Obstacle(Message):
+    cause: str
+    fix: str
+    is_input: bool = False
+
+
+class Inspection(Message):
+    now: float
+    available_bytes: int
+    gpu_available_bytes: int | None = None  # of the fullest discrete GPU
+    largest: list[Holder] = []
+    stray_engines: list[Holder] = []
+    ports: list[Obstacle] = []
+    programs: list[Obstacle] = []
+    free_port: int = 0
+
+
+class Trial(Message):
+    """One node's side of a measurement. Of a link, the side without a `peer` listens."""
+
+    launch: Launch
+    index: int
+    kind: Literal["tcp", "rdma bandwidth", "rdma latency", "compute"]
+    port: int
+    interface: Interface | None = None
+    peer: str | None = None
+
+
+class Figures(Message):
+    values: dict[str, float] = {}
+    trouble: str | None = None  # why some are missing
+    is_unavailable: bool = False  # the node lacks the tool
 
 
 class Poll(Message):
@@ -306,6 +398,12 @@ class Report(Message):
 class Claim(Message):
     launch: Launch
     index: int
+
+    @model_validator(mode="after")
+    def _names_a_node(self) -> "Claim":
+        if not 0 <= self.index < len(self.launch.nodes):
+            raise ValueError("the launch has no such node")
+        return self
 
 
 class Claimed(Message):
@@ -324,6 +422,7 @@ class Beat(Message):
     """From the head to a follower: how far the launch may go. Answered with the follower's status."""
 
     launch_id: str
+    run_id: str = ""  # each restart has its own
     job: FetchJob | None = None
     ports: list[int] = []  # each node's; given once the engines may start
     serving_since: float | None = None
@@ -334,6 +433,13 @@ class Stop(Message):
 
     launch_id: str
     failure: Failure | None = None
+    run_id: str | None = None  # from a head that may yet restart the launch
+
+
+class RollCall(Message):
+    """From the head to a follower, before a restart. Refused with what the node still lacks."""
+
+    launch_id: str
 
 
 class Retire(Message):
@@ -366,6 +472,11 @@ codec: Codec[Message] = Codec(
     Greeting,
     Reach,
     Reached,
+    Inspect,
+    Inspection,
+    Trial,
+    Figures,
+    RollCall,
     Report,
     Claim,
     Claimed,

@@ -79,14 +79,28 @@ class Link:
                 answer.set_result(data)
 
 
-async def serve(router: zmq.asyncio.Socket, handle: Handler) -> None:
+async def serve(
+    router: zmq.asyncio.Socket, handle: Handler, on_hang_up: Callable[[], None] | None = None
+) -> None:
     """Answers every request, each in its own task, until it is cancelled."""
 
     async def answer(sender: bytes, request_id: bytes, version: bytes, data: bytes) -> None:
         reply = await _reply(handle, version, data)
         await router.send_multipart([sender, request_id, _VERSION, codec.encode(reply)])
 
+    async def tell_of_hang_ups(tell: Callable[[], None]) -> None:
+        with router.get_monitor_socket(zmq.EVENT_DISCONNECTED) as monitor:
+            (poller := zmq.asyncio.Poller()).register(monitor, zmq.POLLIN)
+            try:
+                while await poller.poll():
+                    monitor.recv_multipart(zmq.NOBLOCK)
+                    tell()
+            finally:
+                router.disable_monitor()
+
     async with asyncio.TaskGroup() as answering:
+        if on_hang_up:
+            answering.create_task(tell_of_hang_ups(on_hang_up))
         while True:
             if len(frames := await router.recv_multipart()) == 4:
                 answering.create_task(answer(*frames))

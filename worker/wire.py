@@ -34,4 +34,4 @@ class Codec(Generic[M]):
             kind, fields = msgpack.unpackb(data)
             return self._kinds[kind].model_validate(fields)
         except (ValueError, TypeError, KeyError) as error:
-            raise SparkError(f"unreadable message: {type(error).__name__}: {error}") from error
+            raise SparkError(f"unreadable message: {type(error).__name__}: {error!s:.500}") from error

@@ -85,7 +85,7 @@ def up(
         bool, typer.Option("--last-good", help="Use the image and the model commit that last served.")
     ] = False,
     force: Annotated[
-        bool, typer.Option("--force", help="Start it even if the plan says it cannot fit.")
+        bool, typer.Option("--force", help="Start it even if the plan or a check says that it cannot run.")
     ] = False,
     as_json: Json = False,
     yes: Yes = False,
@@ -266,6 +266,29 @@ def plan(
 
     load = Load(depth, concurrency, tokens_per_step)
     planning.plan(layout, _overrides(settings, hosts, reset), load, goal, as_json)
+
+
+@app.command()
+def doctor(
+    layout: LayoutName = None,
+    settings: Settings = None,
+    hosts: Hosts = None,
+    active: Annotated[
+        bool, typer.Option("--active", help="Also measure links, memory, matrix speed and an all-reduce.")
+    ] = False,
+    bundle: Annotated[
+        bool, typer.Option("--bundle", help="Write a report to share, without secrets.")
+    ] = False,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="OUT", help="Write the bundle there.")
+    ] = None,
+    as_json: Json = False,
+    yes: Yes = False,
+) -> None:
+    """Check a layout's nodes and fabric. Each finding has its evidence and a fix."""
+    from sparkconsole.cli import doctoring
+
+    doctoring.doctor(layout, _overrides(settings, hosts), active, bundle, output, as_json, yes)
 
 
 @app.command()

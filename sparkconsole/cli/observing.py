@@ -20,7 +20,9 @@ FOLLOW_INTERVAL_S = 0.5
 def status(layout: str | None, overrides: list[str] | None, as_json: bool) -> None:
     async def read() -> Reading:
         async with Cluster(choose_to_observe(layout, overrides), Terminal()) as cluster:
-            return await cluster.refresh()
+            await cluster.refresh()
+            await cluster.consult_plan()
+            return cluster.diagnosed(cluster.reading())
 
     report(run(read()), as_json)
 
@@ -61,6 +63,8 @@ def _print_reading(reading: Reading) -> None:
     for label, value in facts.items():
         if value:
             print(f"{label:9} {printable(value)}")
+    for finding in reading.findings:
+        print(f"{finding.severity:9} {printable(str(finding))}")
     if reading.state == "stopped" or not reading.nodes:
         return
     print()

@@ -44,7 +44,7 @@ def play(recording: Recording, as_json: bool) -> None:
     feed = Replay(recording)
     if as_json or not (sys.stdin.isatty() and sys.stdout.isatty()):
         feed.seek(feed.end)
-        report(feed.reading(), as_json, exits=False)
+        report(feed.diagnosed(feed.reading()), as_json, exits=False)
     else:
         from sparkconsole.tui.app import ConsoleApp
 

@@ -69,6 +69,9 @@ class Terminal(Prompter):
     async def trust(self, question: str) -> bool:
         return (await self._ask(f"{question} [y/N] ", echo=True) or "").strip().lower() in ("y", "yes")
 
+    def warn(self, text: str) -> None:
+        tell(f"warning: {text}")
+
     async def secret(self, question: str) -> str | None:
         return await self._ask(f"{question}: ", echo=False)
 

@@ -16,6 +16,7 @@ from sparkconsole.cluster.reading import Reading, base_url, read_nodes
 from sparkconsole.cluster.recordings import collect
 from sparkconsole.cluster.starting import Starter
 from sparkconsole.cluster.stopping import stop_layout
+from sparkconsole.doctor.window import Expectation
 from sparkconsole.layout.memory import (
     Choice,
     abandoned_clusters,
@@ -29,7 +30,7 @@ from sparkconsole.telemetry.recording import Recording
 from worker.drivers import driver_for
 from worker.drivers.base import Command
 from worker.errors import InputError, SparkError
-from worker.protocol import ENDED, Progress, State, Timing
+from worker.protocol import ENDED, Hardware, Progress, State, Timing
 
 CAUSE_WAIT_S = 8.0
 
@@ -41,10 +42,11 @@ class Cluster(Feed):
         self.choice = choice
         self._prompter = prompter or Prompter()
         super().__init__(Nodes(choice.layout.cluster, self._prompter))
-        self._timing = timing or Timing()
+        self.timing = timing or Timing()
         self._intent: State | None = None
         self._starter: Starter | None = None
         self._noted_launch: str | None = None
+        self._planned_launch: str | None = None
 
     def reading(self) -> Reading:
         reading = read_nodes(self.choice.name, self.nodes.all)
@@ -70,6 +72,26 @@ class Cluster(Feed):
             await self.nodes.refresh(patience_s)
         return self._noted(self.reading())
 
+    async def follow(self) -> Reading:
+        reading = await super().follow()
+        await self.consult_plan()
+        return reading
+
+    async def consult_plan(self) -> None:
+        """Once for a launch, and only when it has a speed to compare."""
+        launch = (reading := self.reading()).launch
+        if not launch or launch.id == self._planned_launch:
+            return
+        self.expectation = None
+        is_known = launch.digest == self.choice.layout.digest and all(node.greeting for node in self.nodes)
+        if is_known and reading.engine.requests_running:
+            self._planned_launch = launch.id
+            self.expectation = await asyncio.to_thread(_expectation, self.choice, self.nodes.hardware())
+
+    def check_startable(self) -> None:
+        self._check_layout()
+        self._require_hosts()
+
     def reread_layout(self) -> None:
         before, self.choice = (
             self.nodes.section,
@@ -87,11 +109,10 @@ class Cluster(Feed):
 
     async def up(self, force: bool = False) -> bool:
         """Returns once it serves, with whether this call started it. Cancelling rolls the start back."""
-        self._check_layout()
-        self._require_hosts()
+        self.check_startable()
         self._intent = "starting"
         try:
-            self._starter = Starter(self.choice, self.nodes, self._prompter, self._timing)
+            self._starter = Starter(self.choice, self.nodes, self._prompter, self.timing)
             with overrides_restored_on_failure(self.choice):
                 await self._stop_elsewhere()
                 is_new = await self._starter.serve(force)
@@ -104,7 +125,7 @@ class Cluster(Feed):
 
     async def pull(self) -> None:
         """Brings the layout's model to its nodes, without disturbing what they serve."""
-        await Starter(self.choice, self.nodes, self._prompter, self._timing).pull()
+        await Starter(self.choice, self.nodes, self._prompter, self.timing).pull()
 
     @property
     def needs_this_console(self) -> bool:
@@ -163,7 +184,8 @@ class Cluster(Feed):
         if reading.state == "serving" and reading.launch and reading.launch.id != self._noted_launch:
             self._noted_launch = reading.launch.id
             with suppress(SparkError, OSError):  # A console that only looks may have nowhere to write.
-                remember_good_run(self.choice, reading.launch)
+                versions = {node.host: node.info.versions for node in reading.nodes if node.info}
+                remember_good_run(self.choice, reading.launch, versions)
         return reading
 
     def _with_way_back(self, error: SparkError) -> SparkError:
@@ -224,3 +246,10 @@ class Cluster(Feed):
             driver_for(self.choice.layout).check_layout(self.choice.layout)
         except SparkError as error:
             raise error.within(str(self.choice.path)) from error
+
+
+def _expectation(choice: Choice, hardware: dict[str, Hardware]) -> Expectation | None:
+    from sparkconsole.doctor.expectation import expectation_of, setup_on  # The planner is slow to import.
+
+    setup = setup_on(choice, hardware, asks_the_hub=False)
+    return expectation_of(setup) if setup else None

@@ -6,12 +6,15 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from dataclasses import replace
 from typing import Any, Self
 
 from sparkconsole.client import Client, Delta, Speed
 from sparkconsole.cluster.logs import LogLine, LogReader
 from sparkconsole.cluster.nodes import Nodes
 from sparkconsole.cluster.reading import Reading
+from sparkconsole.doctor.live import live_findings
+from sparkconsole.doctor.window import WINDOW_S, Expectation, Second, Window
 from sparkconsole.telemetry.history import KEPT_SAMPLES, History
 from sparkconsole.telemetry.recording import Recording
 from sparkconsole.telemetry.timeline import Timeline, Trend, row_of
@@ -24,6 +27,7 @@ POLL_S = 1.0
 class Feed(ABC):
     def __init__(self, nodes: Nodes) -> None:
         self.nodes = nodes
+        self.expectation: Expectation | None = None
         self._logs = LogReader()
         self._timeline = Timeline()
         self._plotted = range(0)  # the seconds that are in the timeline
@@ -76,6 +80,24 @@ class Feed(ABC):
             if second % 64 == 0:
                 await asyncio.sleep(0)  # Keys are answered while it catches up.
         return reading
+
+    def second(self, ago_s: int) -> Second:
+        moment = time.monotonic() - ago_s
+        return self.engine_history.at(moment), [node.history.at(moment) for node in self.nodes]
+
+    def diagnosed(self, reading: Reading) -> Reading:
+        """With what the live checks find in its last seconds."""
+        if reading.state != "serving":
+            return reading
+        window = Window(
+            hosts=[node.host for node in reading.nodes],
+            infos=[node.info for node in reading.nodes],
+            seconds=[self.second(ago_s) for ago_s in reversed(range(WINDOW_S))],
+            launch=reading.launch,
+            expectation=self.expectation,
+            at=reading.at,
+        )
+        return replace(reading, findings=[*live_findings(window), *reading.findings])
 
     def trend(self, window_s: int) -> Trend:
         return self._timeline.trend(window_s)

@@ -25,6 +25,10 @@ class NoHubError(SparkError):
         self.wanted = wanted
 
 
+class AbandonedError(SparkError):
+    """The console that began the launch went away before the agents had it."""
+
+
 async def hand_over(launch: Launch, nodes: Nodes, on_claimed: Callable[[], None]) -> None:
     ports: list[int | None] = [None] * len(launch.nodes)
     # Every console claims in this order, so of two that start at once, one gets all the nodes.
@@ -50,8 +54,10 @@ async def watch(launch_id: str, nodes: Nodes) -> None:
         views = [
             view for node in nodes for view in (node.launch, *node.pulls) if view and view.id == launch_id
         ]
-        if views and (failure := views[0].failure):
-            message = f"{failure.node}: {failure.message}"
+        if views and views[0].state == "failed" and (failure := views[0].failure):
+            message = str(failure)
+            if failure.is_abandoned:
+                raise AbandonedError(message)
             if failure.relay_of:
                 raise NoHubError(message, failure.relay_of)
             raise (InputError if failure.is_input else SparkError)(message)

@@ -27,7 +27,6 @@ from worker.protocol import (
     ReadLog,
     Report,
     Retire,
-    after_its_agent,
 )
 from worker.rpc import ConnectionLostError, Link, NoAnswerError
 from worker.wire import Message
@@ -176,11 +175,9 @@ class Node:
                 return
             await self.transport.connect()
             self.location = await self.remote.call(agents.locate, self.slot)
-            if not self.location["pid"]:
-                self.launch = after_its_agent(self.location["last_status"])
-            elif self.location["is_listening"]:
-                if stored := self.location["last_status"]:  # All that is known, should it not answer.
-                    self.launch = LaunchStatus.model_validate(stored)
+            stored = self.location["last_status"]  # All that is known, unless an agent answers.
+            self.launch = LaunchStatus.model_validate(stored) if stored else None
+            if self.location["pid"] and self.location["is_listening"]:
                 path = await self.transport.reach_socket(self.location["socket"])
                 self._link = Link(zmq.asyncio.Context.instance().socket(zmq.DEALER), f"ipc://{path}")
                 with suppress(ConnectionLostError):  # It was just exiting.

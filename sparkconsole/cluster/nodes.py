@@ -11,6 +11,7 @@ from sparkconsole.cluster.prompter import Prompter
 from sparkconsole.cluster.transport import LocalTransport
 from sparkconsole.layout.hosts import LOCAL, Host, node_name
 from worker.errors import InputError, SparkError
+from worker.protocol import Hardware
 from worker.spec.layout import ClusterSection
 
 if TYPE_CHECKING:
@@ -53,6 +54,10 @@ class Nodes:
             for node in twins:
                 node.move_to_slot(node.slot + 1)
             await asyncio.gather(*(node.refresh() for node in twins))
+
+    def hardware(self) -> dict[str, Hardware]:
+        """By host, as the layout names it."""
+        return {host: node.info for host, node in zip(self.section.hosts, self, strict=True)}
 
     def require_readable(self) -> None:
         raise_all([node.error.within(node.name) for node in self if node.error])

@@ -4,17 +4,19 @@ import asyncio
 from contextlib import suppress
 from dataclasses import dataclass
 
-from sparkconsole.cluster.fabric import Fabric, find_fabric
+from sparkconsole.cluster.fabric import fabric_among, probe_networks
 from sparkconsole.cluster.node import Node
 from sparkconsole.cluster.nodes import Nodes
 from sparkconsole.cluster.provisioning import Provisioner
 from sparkconsole.cluster.stopping import retire_idle_agents
+from sparkconsole.doctor.case import Case, Patient, run_checks
+from sparkconsole.doctor.quick import QUICK
 from sparkconsole.layout.saved_cluster import ProbedNode, SavedCluster, save_cluster
+from sparkconsole.networks import Fabric
 from worker.bootstrap.speed import memory_read_bytes_per_s
 from worker.errors import SparkError
 from worker.protocol import NodeInfo
-from worker.spec.hazards import node_hazards
-from worker.spec.layout import ClusterSection
+from worker.spec.layout import ClusterSection, Layout
 
 FIRST_LAYOUT = "all-nodes"
 
@@ -33,12 +35,9 @@ async def probe_and_save(cluster: ClusterSection, nodes: Nodes) -> Findings:
     try:
         await Provisioner(nodes).start_agents()
         found = {node.name: node.info for node in nodes}
-        warnings = [f"{name}: {hazard}" for name, info in found.items() for hazard in node_hazards(info)]
         speeds = await _memory_speeds(nodes)
-        try:
-            fabric = await find_fabric(nodes.all)
-        except SparkError as error:
-            fabric, warnings = None, [*warnings, str(error)]
+        networks = await probe_networks(nodes.all)
+        fabric = fabric_among(networks, nodes.all)
     finally:
         with suppress(SparkError):
             await asyncio.shield(retire_idle_agents(nodes, forget=False))
@@ -56,7 +55,18 @@ async def probe_and_save(cluster: ClusterSection, nodes: Nodes) -> Findings:
             ],
         )
     )
-    return Findings(found, fabric, warnings)
+    patients = [Patient(name, info) for name, info in found.items()]
+    # No layout is chosen yet, so the checks are made for the engine that asks the most of a host.
+    case = Case(Layout(model="any", engine="vllm"), patients, networks=networks, fabric=fabric)
+    return Findings(
+        found,
+        fabric,
+        [
+            str(finding)
+            for finding in run_checks((check for check in QUICK if check.is_lasting), case)
+            if not finding.is_input
+        ],
+    )
 
 
 async def _memory_speeds(nodes: Nodes) -> dict[str, float]:

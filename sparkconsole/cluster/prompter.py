@@ -15,5 +15,8 @@ class Prompter:
         """About a risk that a command takes only under its own flag."""
         return False
 
+    def warn(self, text: str) -> None:
+        """Needs no answer."""
+
     async def secret(self, question: str) -> str | None:
         return None

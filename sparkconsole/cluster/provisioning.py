@@ -7,6 +7,7 @@ from sparkconsole.cluster.wheels import Wheelhouse
 from worker.bootstrap import environments
 from worker.bootstrap.environments import Recipe
 from worker.drivers import driver_for
+from worker.drivers.launching import uses_gpu
 from worker.errors import SparkError
 from worker.protocol import Progress
 from worker.spec.layout import Layout
@@ -17,7 +18,7 @@ class Provisioner:
         self._nodes = nodes
         self._offline: set[Node] = set()
 
-    async def start_agents(self) -> None:
+    async def start_agents(self, only: list[Node] | None = None) -> None:
         async def start(node: Node) -> None:
             await node.refresh()
             if not node.has_usable_agent:
@@ -25,14 +26,17 @@ class Provisioner:
             await node.greet()
 
         with Wheelhouse() as wheelhouse:
-            await on_each(self._nodes.all, "starting its agent", start)
+            await on_each(self._nodes.all if only is None else only, "starting its agent", start)
 
     async def engine_pythons(self, layout: Layout) -> list[str]:
+        is_builtin = driver_for(layout).is_builtin
+        return await self.torch_pythons(layout) if is_builtin else [node.python for node in self._nodes]
+
+    async def torch_pythons(self, layout: Layout) -> list[str]:
         async def prepare(node: Node) -> str:
-            if layout.cluster.python or not driver_for(layout).is_builtin:
+            if layout.cluster.python:
                 return node.python
-            uses_gpu = bool(node.info.gpus) and layout.runtime.device != "cpu"
-            return await self._python_for(node, engine_recipe(uses_gpu), wheelhouse)
+            return await self._python_for(node, engine_recipe(uses_gpu(layout, node.info)), wheelhouse)
 
         with Wheelhouse() as wheelhouse:
             return await on_each(self._nodes.all, "preparing the engine", prepare)

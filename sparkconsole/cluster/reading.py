@@ -8,7 +8,18 @@ from typing import Any
 
 from sparkconsole.cluster.node import Node
 from worker.ports import http_root
-from worker.protocol import ENDED, EngineSample, LaunchStatus, MemoryUse, NodeInfo, Progress, Sample, State
+from worker.protocol import (
+    ENDED,
+    EngineSample,
+    Failure,
+    Finding,
+    LaunchStatus,
+    MemoryUse,
+    NodeInfo,
+    Progress,
+    Sample,
+    State,
+)
 
 NO_SAMPLE = Sample(at=0)
 
@@ -60,6 +71,8 @@ class Reading:
     notices: list[str] = field(default_factory=list)
     engine: EngineSample = NO_SAMPLE.engine
     launch: LaunchStatus | None = None
+    failure: Failure | None = None
+    findings: list[Finding] = field(default_factory=list)
     is_simulated: bool = False
     at: float = field(default_factory=time.time)
 
@@ -101,6 +114,8 @@ class Reading:
             "versions": self.launch.versions if self.launch else {},
             "simulated": self.is_simulated,
             "notices": self.notices,
+            "findings": [finding.model_dump() for finding in self.findings],
+            "restarts": self.launch.restarts if self.launch else 0,
             "nodes": [node.as_json() for node in self.nodes],
         }
 
@@ -111,11 +126,13 @@ def read_nodes(name: str, nodes: Sequence[Node]) -> Reading:
     newest = next((view for view in views if view.state not in ENDED), views[0] if views else None)
     views = [view for view in views if newest and view.id == newest.id]
     launch = views[0] if views else None
-    state, reason = _state_and_reason(launch, nodes)
+    failure = _best_account(views)
+    state, reason = _state_and_reason(launch, failure, nodes)
     readings = [
         read_node(node, next((view for view in views if view is node.launch), None)) for node in nodes
     ]
     reading = launch_reading(name, state, reason, launch, views, readings, readings[0].sample.engine)
+    reading = replace(reading, failure=failure)
     if not (launch and (endpoint := launch.endpoint) and state in ("serving", "stalled")):
         return reading
     host = nodes[0].transport.hostname if endpoint.host in ("0.0.0.0", "::") else endpoint.host
@@ -146,6 +163,7 @@ def launch_reading(
         notices=list(
             dict.fromkeys(notice for view in views if state not in ENDED for notice in view.notices)
         ),
+        findings=launch.findings if launch and state not in ENDED else [],
         engine=engine if state in ("serving", "stalled") else NO_SAMPLE.engine,
     )
 
@@ -184,13 +202,30 @@ def base_url(host: str, port: int) -> str:
     return f"{http_root(host, port)}/v1"
 
 
-def _state_and_reason(launch: LaunchStatus | None, nodes: Sequence[Node]) -> tuple[State, str | None]:
+def trouble_of(launch: LaunchStatus) -> str | None:
+    """Of a launch that has not failed."""
+    if launch.state == "starting" and launch.restarted_after:
+        return f"restarting after {launch.restarted_after}"
+    return str(launch.suspicion) if launch.suspicion else None
+
+
+def _best_account(views: Sequence[LaunchStatus]) -> Failure | None:
+    """The others only saw a node fall silent. Once it is back, it knows what happened to it, and when."""
+    if not (views and (failure := views[0].failure)):
+        return None
+    accounts = (view.failure for view in views if view.node == failure.node)
+    return next((own for own in accounts if own and own.is_outage), failure)
+
+
+def _state_and_reason(
+    launch: LaunchStatus | None, failure: Failure | None, nodes: Sequence[Node]
+) -> tuple[State, str | None]:
     unread = "; ".join(f"{node.name}: {node.error}" for node in nodes if node.error) or None
-    if launch and launch.failure:
-        return launch.state, f"{launch.failure.node}: {launch.failure.message}"
+    if launch and failure:
+        return launch.state, str(failure)
     if launch and launch.state not in ENDED:
         is_silent = launch.state == "serving" and any(node.error for node in nodes)
-        return "stalled" if is_silent else launch.state, unread
+        return "stalled" if is_silent else launch.state, trouble_of(launch) or unread
     if unread:
         return "failed", unread
     others = [

@@ -10,7 +10,15 @@ from sparkconsole.cluster.feed import Feed
 from sparkconsole.cluster.logs import LogLine, log_lines, merged
 from sparkconsole.cluster.nodes import Nodes
 from sparkconsole.cluster.prompter import Prompter
-from sparkconsole.cluster.reading import NO_SAMPLE, NodeReading, Reading, launch_reading, node_reading
+from sparkconsole.cluster.reading import (
+    NO_SAMPLE,
+    NodeReading,
+    Reading,
+    launch_reading,
+    node_reading,
+    trouble_of,
+)
+from sparkconsole.doctor.window import Second
 from sparkconsole.telemetry.recording import SERVER, Recording
 from sparkconsole.telemetry.timeline import Row, Trend, row_of
 from sparkconsole.units import duration
@@ -67,7 +75,7 @@ class Replay(Feed):
         others = views if nodes and nodes[0].state is None else []
         launch = next((view for view in others if view.failure), views[0] if views else None)
         state: State = launch.state if launch else "starting"
-        reason = f"{launch.failure.node}: {launch.failure.message}" if launch and launch.failure else None
+        reason = (str(launch.failure) if launch.failure else trouble_of(launch)) if launch else None
         if state == "serving" and (silent := [node.host for node in nodes if node.state is None]):
             state, reason = "stalled", "; ".join(map(self._silence_of, silent))
         sample = recording.sample(self._server, moment) or NO_SAMPLE
@@ -94,6 +102,13 @@ class Replay(Feed):
 
     async def recording(self) -> Recording:
         return self._recording
+
+    def second(self, ago_s: int) -> Second:
+        server, *samples = (
+            self._recording.sample(name, self.position - ago_s)
+            for name in (self._server, *self._recording.nodes)
+        )
+        return server, samples
 
     def _node(self, name: str) -> NodeReading:
         view, sample = (

@@ -1,27 +1,33 @@
 """Everything between `up` and serving: provisioning, the fabric, busy nodes, and undoing it all."""
 
 import asyncio
-import os
-import uuid
 from collections import Counter
 from contextlib import nullcontext, suppress
-from typing import Literal
 
 from sparkconsole.cluster.consent import approved_mods, send_mods
-from sparkconsole.cluster.fabric import Fabric, find_fabric
-from sparkconsole.cluster.launching import WATCH_INTERVAL_S, NodeBusyError, NoHubError, hand_over, watch
+from sparkconsole.cluster.describing import describe_launch, new_id
+from sparkconsole.cluster.examining import take_case
+from sparkconsole.cluster.fabric import find_fabric
+from sparkconsole.cluster.launching import (
+    WATCH_INTERVAL_S,
+    AbandonedError,
+    NodeBusyError,
+    NoHubError,
+    hand_over,
+    watch,
+)
 from sparkconsole.cluster.node import Node
-from sparkconsole.cluster.nodes import Nodes
+from sparkconsole.cluster.nodes import Nodes, raise_all
 from sparkconsole.cluster.prompter import Prompter
 from sparkconsole.cluster.provisioning import Provisioner
 from sparkconsole.cluster.relay import relaying
 from sparkconsole.cluster.stopping import retire_idle_agents, stop_launch, stop_layout
-from sparkconsole.layout.hosts import LOCAL
+from sparkconsole.doctor.case import run_checks
+from sparkconsole.doctor.quick import QUICK
 from sparkconsole.layout.memory import Choice, remember_launch, remember_stop
-from worker.drivers.launching import image_for
+from sparkconsole.networks import Fabric
 from worker.errors import InputError, SparkError
-from worker.protocol import ENDED, Hardware, Launch, LaunchStatus, Timing
-from worker.sockets import new_secret
+from worker.protocol import ENDED, Finding, Launch, LaunchStatus, Timing
 
 
 class Starter:
@@ -42,17 +48,24 @@ class Starter:
         await self._clear_remains()
         running = {node.live_launch.id: node.live_launch for node in self._nodes if node.live_launch}
         if len(running) == 1 and self._is_the_same(under_way := next(iter(running.values()))):
-            return await self._join(under_way)
+            with suppress(AbandonedError):
+                return await self._join(under_way)
+            return await self.serve(force)
         archives = await approved_mods(self._choice, self._prompter)
         try:
             await self._provisioner.start_agents()
             if not force:
                 await self._require_fit()
-            fabric = await self._agreed_fabric()
-            launch = self._describe(
-                fabric, await self._provisioner.engine_pythons(self._choice.layout), "serve"
+            fabric, findings = await self._checked(force)
+            await self._agree_on(fabric)
+            pythons = await self._provisioner.engine_pythons(self._choice.layout)
+            launch = describe_launch(self._choice, self._nodes, fabric, pythons, self._timing).model_copy(
+                update={
+                    "mods": await send_mods(self._nodes, archives),
+                    "findings": findings,
+                    "is_forced": force,
+                }
             )
-            launch = launch.model_copy(update={"mods": await send_mods(self._nodes, archives)})
             if running:
                 await self._swap_out(list(running.values()), launch)
             await self._launch(launch)
@@ -74,12 +87,20 @@ class Starter:
         try:
             await self._provisioner.start_agents()
             fabric = await find_fabric(self._nodes.all)
-            await self._launch(self._describe(fabric, [node.python for node in self._nodes], "pull"))
+            pythons = [node.python for node in self._nodes]
+            launch = describe_launch(self._choice, self._nodes, fabric, pythons, self._timing)
+            await self._launch(launch.model_copy(update={"purpose": "pull"}))
         finally:
             await asyncio.shield(self._roll_back(keep_reason=True))
 
     async def _clear_remains(self) -> None:
         """A launch that is over on one node is over, even if the others have yet to notice."""
+        while (
+            (head := self._nodes.head.live_launch) and head.state == "stalled" and not self._nodes.head.error
+        ):
+            with self._nodes.head.doing("waiting for a stall to pass, or to end the launch"):
+                await asyncio.sleep(0.5)
+                await self._nodes.refresh()
         views = [node.launch for node in self._nodes if node.launch]
         over = {view.id for view in views if view.state in (*ENDED, "stopping")}
         for launch_id in over & {view.id for view in views if view.state not in ENDED}:
@@ -97,20 +118,30 @@ class Starter:
         """`--yes` does not answer this: running out of memory can freeze a node."""
         from sparkconsole.plan.fitting import misfit
 
-        hosts = self._nodes.section.hosts
-        probed: dict[str, Hardware] = {host: node.info for host, node in zip(hosts, self._nodes, strict=True)}
-        reason = await asyncio.to_thread(misfit, self._choice, probed)
+        reason = await asyncio.to_thread(misfit, self._choice, self._nodes.hardware())
         if reason and not await self._prompter.dare(f"{reason}\nStart it all the same?"):
             raise InputError(
                 f"{reason}\n`sparkconsole plan` has the details, and `up --force` starts it all the same"
             )
 
-    async def _agreed_fabric(self) -> Fabric:
-        fabric = await find_fabric(self._nodes.all)
+    async def _checked(self, force: bool) -> tuple[Fabric, list[Finding]]:
+        """Runs the quick checks. Returns the fabric, and the warnings that will still hold once it serves."""
+        case = await take_case(self._choice, self._nodes, self._timing)
+        findings = run_checks(QUICK, case)
+        if not force or not case.fabric or case.unreachable:
+            errors = (each for each in findings if each.severity == "error")
+            raise_all([(InputError if each.is_input else SparkError)(each) for each in errors])
+        warnings = [each for each in findings if each.severity == "warning"]
+        for finding in warnings:
+            self._prompter.warn(str(finding))
+        assert case.fabric
+        lasting = {check.name for check in QUICK if check.is_lasting}
+        return case.fabric, [each for each in warnings if each.check in lasting]
+
+    async def _agree_on(self, fabric: Fabric) -> None:
         fact = f"the fastest network that the nodes share is {fabric}, which will hold the model back"
         if fabric.is_slow and not await self._prompter.confirm(f"T{fact[1:]}. Use it anyway?"):
-            raise SparkError(f"{fact}; --yes uses it anyway, and `sparkconsole init` shows unused ports")
-        return fabric
+            raise SparkError(f"{fact}; --yes uses it anyway, and `sparkconsole doctor` shows unused ports")
 
     async def _swap_out(self, running: list[LaunchStatus], launch: Launch) -> None:
         """The model comes first, so that the nodes serve on for as long as it takes."""
@@ -144,7 +175,7 @@ class Starter:
         while True:
             try:
                 async with relaying(launch, wanted, self._nodes.head) if wanted else nullcontext() as relay:
-                    return await self._attempt(launch.model_copy(update={"id": _new_id(), "relay": relay}))
+                    return await self._attempt(launch.model_copy(update={"id": new_id(), "relay": relay}))
             except NoHubError as error:
                 if error.wanted == wanted:
                     raise
@@ -164,7 +195,7 @@ class Starter:
                 raise
             await self._release()
             await self._wait_for_pull(rival.node)
-            await self._attempt(launch.model_copy(update={"id": _new_id()}))
+            await self._attempt(launch.model_copy(update={"id": new_id()}))
             return
         self.is_committed = not launch.relay
         await watch(launch.id, self._nodes)
@@ -175,28 +206,6 @@ class Starter:
         while node.live_pull:
             await asyncio.sleep(WATCH_INTERVAL_S)
             await self._nodes.refresh()
-
-    def _describe(self, fabric: Fabric, pythons: list[str], purpose: Literal["serve", "pull"]) -> Launch:
-        layout = self._choice.layout
-        return Launch(
-            id=_new_id(),
-            name=self._choice.name,
-            layout=layout,
-            image=image_for(layout, is_gb10=all(node.info.is_gb10 for node in self._nodes)),
-            nodes=[
-                fabric.place(node.name, python) for node, python in zip(self._nodes, pythons, strict=True)
-            ],
-            secret=new_secret(),
-            head_is_remote=layout.cluster.hosts[0] != LOCAL,
-            purpose=purpose,
-            hub_variables={
-                name: os.environ[name] for name in ("HF_TOKEN", "HF_ENDPOINT") if os.environ.get(name)
-            },
-            is_mesh=fabric.is_mesh,
-            timing=self._timing.model_copy(
-                update={"progress_s": layout.serve.patience_s or self._timing.progress_s}
-            ),
-        )
 
     async def _release(self) -> None:
         if self._claimed:
@@ -210,7 +219,3 @@ class Starter:
             has_claimed = self._claimed and self._claimed.purpose == "serve"
             if has_claimed and not any(node.live_launch or node.error for node in self._nodes):
                 remember_stop(self._choice.name)
-
-
-def _new_id() -> str:
-    return uuid.uuid4().hex

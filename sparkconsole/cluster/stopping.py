@@ -36,6 +36,13 @@ async def retire_idle_agents(nodes: Nodes, forget: bool) -> None:
 
 async def stop_layout(name: str, nodes: Nodes) -> bool:
     """Returns whether it was running. Nodes that run another layout are left alone."""
+    was_running = await _stop_once(name, nodes)
+    if any(node.live_launch and node.live_launch.name == name for node in nodes):
+        await _stop_once(name, nodes)  # An agent that had died came back just then, to restart it.
+    return was_running
+
+
+async def _stop_once(name: str, nodes: Nodes) -> bool:
     await nodes.refresh()
     ours = [node for node in nodes if not node.live_launch or node.live_launch.name == name]
     running = {node.live_launch.id for node in ours if node.live_launch}

@@ -48,6 +48,7 @@ class GoodRun(BaseModel):
     at: float
     asked_for: dict[str, str | None]  # by layout key, like `versions`
     versions: dict[str, str]
+    node_versions: dict[str, dict[str, str]] = {}  # by node: its kernel, driver and firmware
 
 
 class Remembered(BaseModel):
@@ -157,7 +158,7 @@ def remember_stop(name: str, everywhere: bool = False) -> None:
             entry.abandoned = [] if everywhere else entry.abandoned
 
 
-def remember_good_run(choice: Choice, launch: LaunchStatus) -> None:
+def remember_good_run(choice: Choice, launch: LaunchStatus, node_versions: dict[str, dict[str, str]]) -> None:
     before = last_good_run(choice.name)
     if (
         launch.versions
@@ -166,7 +167,11 @@ def remember_good_run(choice: Choice, launch: LaunchStatus) -> None:
     ):
         asked_for = {key: choice.layout.value_of(key) for key in launch.versions}
         run = GoodRun(
-            launch_id=launch.id, at=launch.serving_since or 0, asked_for=asked_for, versions=launch.versions
+            launch_id=launch.id,
+            at=launch.serving_since or 0,
+            asked_for=asked_for,
+            versions=launch.versions,
+            node_versions=node_versions,
         )
         with _editing() as memory:
             memory.good_runs[choice.name] = run

@@ -140,7 +140,7 @@ class Recording:
     def save(self, path: Path) -> None:
         """As CSV if the name ends so, and otherwise as a recording."""
         try:
-            write_atomically(path, self._as_csv() if path.suffix.lower() == ".csv" else self._as_recording())
+            write_atomically(path, self._as_csv() if path.suffix.lower() == ".csv" else self.packed())
         except OSError as error:
             raise InputError(f"cannot write {path}: {error.strerror}") from error
 
@@ -168,7 +168,7 @@ class Recording:
             *(of(*key, track) for key, track in list(self._tracks.items())), key=lambda event: event[0]
         )
 
-    def _as_recording(self) -> bytes:
+    def packed(self) -> bytes:
         lines = [
             event_line(at, node, kind, 0)[:-3] + data + b"]\n" for at, node, kind, data in self._events()
         ]

@@ -22,8 +22,8 @@ from textual.worker import Worker, WorkerFailed
 from sparkconsole.cluster.cluster import Cluster
 from sparkconsole.cluster.feed import Feed
 from sparkconsole.cluster.prompter import Prompter
+from sparkconsole.doctor.live import MARKS_ITS_NODE
 from sparkconsole.layout.files import user_path
-from sparkconsole.telemetry.outliers import odd_nodes
 from sparkconsole.tui import preferences
 from sparkconsole.tui.actions import ACTIONS, BY_ID, GROUPS, Action, works_while_typing
 from sparkconsole.tui.control import Control
@@ -49,6 +49,7 @@ VIEWS = {
     "nodes": ("app.nodes", "NodesView"),
     "chat": ("app.chat_view", "ChatView"),
     "plan": ("app.plan", "PlanView"),
+    "doctor": ("app.doctor", "DoctorView"),
     "logs": ("app.logs", "LogsView"),
     "models": ("app.models", "ModelsView"),
 }
@@ -187,12 +188,13 @@ class ConsoleApp(App[None], inherit_bindings=False):
     def draw(self) -> None:
         if not self.is_running or not self._body.is_attached:
             return
-        self.reading = reading = self.control.amended(self.feed.reading())
+        self.reading = reading = self.control.amended(self.feed.diagnosed(self.feed.reading()))
         if self.plots.node is not None and self.plots.node >= len(reading.nodes):
             self.plots.node = None
-        self.oddities = (
-            odd_nodes(self.feed.trend(60), len(reading.nodes)) if reading.state == "serving" else {}
-        )
+        odd = {
+            each.host: each.evidence for each in reversed(reading.findings) if each.check in MARKS_ITS_NODE
+        }
+        self.oddities = {at: odd[node.host] for at, node in enumerate(reading.nodes) if node.host in odd}
         (self._busy_redraw.resume if reading.state in ("starting", "stopping") else self._busy_redraw.pause)()
         for view in self._views.values():
             if view.display:
@@ -265,6 +267,9 @@ class ConsoleApp(App[None], inherit_bindings=False):
     def do_nodes(self) -> None:
         self.go_to("nodes")
 
+    def do_doctor(self) -> None:
+        self.go_to("doctor")
+
     def do_logs(self) -> None:
         self.go_to("logs")
 
@@ -321,7 +326,7 @@ class ConsoleApp(App[None], inherit_bindings=False):
         return None
 
     def can_details(self) -> bool:
-        return bool(self.reading.reason or self.reading.notices or self.oddities or self._notes)
+        return bool(self.reading.reason or self.reading.notices or self.reading.findings or self._notes)
 
     def do_details(self) -> None:
         self.push_screen(notice("Details", "\n\n".join(text for text, _ in self._remarks(is_whole=True))))
@@ -408,8 +413,8 @@ class ConsoleApp(App[None], inherit_bindings=False):
             key = BY_ID["control.start"].key_names(self._is_typing)[0]
             what = "again" if reading.state == "failed" else reading.model
             remarks.append((f"Press {key} to start {what}.", "plain"))
-        oddities = [f"{reading.nodes[at].host} {text}" for at, text in sorted(self.oddities.items())]
-        return remarks + [marked("stalled", text) for text in (*oddities, *reading.notices, *self._notes)]
+        findings = [] if self.view_name == "doctor" and not is_whole else map(str, reading.findings)
+        return remarks + [marked("stalled", text) for text in (*findings, *reading.notices, *self._notes)]
 
     def _after_the_first_frame(self) -> None:
         self._arrange()

@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 
 from sparkconsole.cluster.replay import Replay
 from sparkconsole.telemetry.history import History
-from sparkconsole.telemetry.outliers import odd_nodes
 from sparkconsole.telemetry.recording import Recording
 from sparkconsole.telemetry.timeline import Timeline, Trend, row_of
 from tests.support.recordings import BEGINS, made_up_run, sample_at
@@ -50,13 +49,6 @@ def test_long_windows_hold_the_means_and_the_peak_of_their_seconds(values):
         pytest.approx(fmean(each)) if each else None for each in buckets
     ]
     assert timeline.trend(900).peak("power_w") == max(known.values(), default=None)
-
-
-@pytest.mark.parametrize(("count", "slow", "odd"), [(16, 6, [6]), (2, 1, [1]), (2, None, []), (1, 0, [])])
-def test_the_odd_one_out(count, slow, odd):
-    samples = [sample_at(50, node, is_slow=node == slow) for node in range(count)]
-    rows = [row_of(None, samples, range(count))] * 60
-    assert list(odd_nodes(Trend(60, rows, rows), count)) == odd
 
 
 @pytest.mark.parametrize("is_packed", [False, True])

@@ -15,6 +15,8 @@ QUERIES = (
     "Temperature",
     "ClockInfo",
     "PcieThroughput",
+    "EnforcedPowerLimit",
+    "ComputeRunningProcesses",
 )
 MEMINFO = "MemTotal: 127600748 kB\nMemFree: 1000 kB\nMemAvailable: 118566368 kB\nHugePages_Free: 0\n"
 

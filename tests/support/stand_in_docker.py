@@ -101,6 +101,12 @@ match ARGV[1:]:
         with contextlib.suppress(FileNotFoundError, ProcessLookupError):
             os.killpg(int((FOLDER / f"container-{name}").read_text()), signal.SIGKILL)
         (FOLDER / f"container-{name}").unlink(missing_ok=True)
+    case ["container", "inspect", "--format", "{{.State.Pid}}", name]:
+        print((FOLDER / f"container-{name}").read_text())
+    case ["ps", "--filter", "label=sparkconsole.launch", "--format", "{{.Names}}"]:
+        print(
+            *(path.name.removeprefix("container-") for path in FOLDER.glob("container-*[0-9a-f]")), sep="\n"
+        )
     case ["exec", name, *command]:
         os.chdir(FOLDER / f"workspace-{NODE}")
         os.execvp(command[0], command)

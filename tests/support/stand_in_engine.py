@@ -6,6 +6,7 @@ Log lines and metric names are those of vLLM 0.35.0 and SGLang 1.0.1.
 import json
 import os
 import socket
+import subprocess
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -22,7 +23,8 @@ PREFIX = (
 OUT_OF_MEMORY = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB."
 PEER_GONE = "RuntimeError: [gloo/transport/tcp/pair.cc:547] Connection closed by peer [127.0.0.1]:29501"
 GAVE_UP = "RuntimeError: Engine core initialization failed. See root cause above. Failed core proc(s): {}"
-counts = {"generated": 0, "running": 0}
+RANK_TITLE = f"VLLM::Worker_TP{NODE}" if IS_VLLM else f"sglang::scheduler_TP{NODE}"
+counts = {"generated": 0, "running": 0, "read": 0}
 
 
 def say(text, level="INFO"):
@@ -77,14 +79,14 @@ def load():
 
 
 def metrics():
-    generated, running = counts.values()
+    generated, running, read = counts.values()
     if IS_VLLM:
         values = {
             'generation_tokens_total{engine="0"}': generated,
             'spec_decode_num_drafts_total{engine="0"}': generated / 3,
             'spec_decode_num_draft_tokens_total{engine="0"}': generated / 3 * 5,
             'spec_decode_num_accepted_tokens_total{engine="0"}': generated / 3 * 2,
-            'kv_cache_usage_perc{engine="0"}': running / 4,
+            'kv_cache_usage_perc{engine="0"}': running / 4 + read / 4000,
             'cache_config_info{block_size="16",kv_cache_size_tokens="4000",num_gpu_blocks="9"}': 1,
             'num_requests_running{engine="0"}': running,
             'num_requests_waiting{engine="0"}': 0,
@@ -109,6 +111,26 @@ def scripted_answer(request):
     return {"tokens": ["word "] * request.get("max_tokens", 3), "gap_s": 0.02}
 
 
+def mood():
+    """Unlike `FAULT`, it may change while the server runs."""
+    return path.read_text() if (path := FOLDER / "fault").exists() else ""
+
+
+def read_prompt(seconds):
+    """No token counter moves meanwhile. Only the cache grows, a step at a time."""
+    for _ in range(int(seconds / 0.5)):
+        time.sleep(0.5)
+        counts["read"] += 1
+    counts["read"] = 0
+
+
+def leak():
+    held = []
+    while len(held) < 40:
+        held += [b"x" * 2**26] if mood() == "leak" else []
+        time.sleep(0.03)
+
+
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         pages = {"/health": "", "/metrics": metrics(), "/v1/models": json.dumps({"data": [{"id": NAME}]})}
@@ -121,13 +143,18 @@ class Handler(BaseHTTPRequestHandler):
             return None
         if request["model"] != NAME or FAULT == "no token":
             return self.answer(500, '{"error": {"message": "EngineCore encountered an issue."}}')
+        while mood() == "hung before the request":  # The gauges are set after a step, so it is never counted.
+            time.sleep(0.1)
         if not request.get("stream"):
             return self.answer(200, '{"choices": [{"text": " four"}], "usage": {"completion_tokens": 2}}')
         self.answer(200, "")
         counts["running"] += 1
         try:
             tokens, gap_s, began = *scripted_answer(request).values(), time.monotonic()
+            read_prompt(request.get("prefill_s", 0))
             for at, token in enumerate(tokens, start=1):
+                while mood() == "hung in a step":
+                    time.sleep(0.1)
                 counts["generated"] += 1
                 choice = {
                     "delta": {"content": token},
@@ -173,6 +200,10 @@ else:
     say(f"server_args=ServerArgs(api_key='{KEY}')")
     if option("--distributed-executor-backend") == "ray":
         socket.create_connection(tuple(os.environ["RAY_ADDRESS"].split(":")))
+    # As under the real ones, the rank is a child, whose death its parent need not notice.
+    subprocess.Popen([RANK_TITLE, "infinity"], executable="sleep")
+    if FAULT == "may leak" and NODE == 0:
+        threading.Thread(target=leak, daemon=True).start()
     peers = meet()
     load()
     if FAULT == "out of memory":

@@ -5,6 +5,11 @@ import os
 import sys
 from pathlib import Path
 
+from sparkconsole.cluster.cluster import Cluster
+from sparkconsole.layout.memory import choose_to_start
+from worker.protocol import Timing
+
+QUICK = Timing(sample_s=0.2, beat_s=0.1, grace_s=1, restart_s=0.1)
 PROGRAMS = {"vllm": "engine", "sglang": "engine", "python3": "engine", "ray": "engine", "docker": "docker"}
 
 
@@ -42,3 +47,8 @@ class StandIns:
 
     def containers(self):
         return list(self.folder.glob("container-*[0-9a-f]"))
+
+
+def cluster_of(sandbox, model, engine, *overrides, nodes=2, prompter=None, **timing):
+    sandbox.write_layout(model, hosts=["local"] * nodes, top=f'engine = "{engine}"', parallel=f"tp = {nodes}")
+    return Cluster(choose_to_start("tiny", overrides), prompter, QUICK.model_copy(update=timing))

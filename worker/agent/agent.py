@@ -8,12 +8,14 @@ from collections.abc import Callable
 from itertools import islice, takewhile
 from pathlib import Path
 
-from worker import stored
-from worker.agent.follower import Follower
-from worker.agent.head import Head
+from worker.agent.inspecting import inspect
+from worker.agent.posts.follower import FollowerPost
+from worker.agent.posts.head import HeadPost
 from worker.agent.probes.machine import Machine
-from worker.agent.probes.reach import reachable
-from worker.agent.run import Run
+from worker.agent.probes.reach import dropping_large_packets, reachable
+from worker.agent.record import Record
+from worker.agent.trials import run_trial
+from worker.bootstrap import aftermath
 from worker.errors import SparkError
 from worker.folders import AgentFiles
 from worker.logfile import read_log
@@ -22,8 +24,10 @@ from worker.protocol import (
     Claimed,
     Commit,
     Done,
+    Failure,
     Greeting,
     Hello,
+    Inspect,
     LaunchStatus,
     LogText,
     Poll,
@@ -35,7 +39,7 @@ from worker.protocol import (
     Sample,
     Stop,
     Timing,
-    after_its_agent,
+    Trial,
 )
 from worker.wire import Message
 
@@ -47,45 +51,57 @@ IDLE_EXIT_S = 60
 CODE = Path(__file__).parents[2].name
 
 
+AnyPost = HeadPost | FollowerPost
+
+
 class Agent:
     def __init__(self, files: AgentFiles, start_new_log: Callable[[], None]) -> None:
         self.retired = asyncio.Event()
         self._files = files
         self._start_new_log = start_new_log
         self._machine = Machine()
-        self._runs: dict[bool, Run] = {}  # by whether it will serve
-        self._inherited = after_its_agent(stored.load(files.last_status))
+        self._posts: dict[bool, AnyPost] = {}  # by whether it will serve
+        self._inherited = (
+            LaunchStatus.model_validate(last) if (last := aftermath.last_status(files)) else None
+        )
         self._samples: deque[Sample] = deque(maxlen=KEPT_SAMPLES)
         self._past_pulls: deque[LaunchStatus] = deque(maxlen=KEPT_PULLS)
         self._changing = asyncio.Lock()
         self._needed_at = time.monotonic()
+        self._resume()
 
     @property
-    def _run(self) -> Run | None:
-        return self._runs.get(True)
+    def _post(self) -> AnyPost | None:
+        return self._posts.get(True)
 
     async def answer(self, request: Message) -> Message:
         self._needed_at = time.monotonic()
         match request:
             case Hello():
                 return Greeting(pid=os.getpid(), code=CODE, info=self._machine.describe())
-            case Reach(addresses=addresses):
-                return Reached(addresses=await reachable(addresses))
+            case Reach(addresses=addresses, packet_bytes=sizes):
+                reached, dropping = await asyncio.gather(reachable(addresses), dropping_large_packets(sizes))
+                return Reached(addresses=reached, drops_large_packets=dropping)
+            case Inspect():
+                return await asyncio.to_thread(inspect, request, self._machine, self._files.slot)
+            case Trial():
+                async with self._changing:
+                    self._require_idle()
+                    return await run_trial(request, self._machine, self._files)
             case Poll(samples_after=after):
                 return self._report(after)
             case Claim():
                 async with self._changing:
                     return await self._claim(request)
             case Commit(launch_id=launch_id, peer_ports=ports):
-                if not isinstance(head := self._named(launch_id), Head):
+                if not isinstance(head := self._named(launch_id), HeadPost):
                     raise SparkError("only the head's agent commits a launch")
                 head.commit(ports)
                 return Done()
             case Stop(launch_id=launch_id, failure=failure):
                 return await self._named(launch_id).stop(failure)
             case Retire():
-                if busy := self._busy_with():
-                    raise SparkError(f"it is running {busy.name}")
+                self._require_idle()
                 self.retired.set()
                 return Done()
             case ReadLog(cursor=cursor):
@@ -97,26 +113,35 @@ class Agent:
         """Returns once neither a launch nor a console has needed this agent for a while."""
         while time.monotonic() - self._needed_at < IDLE_EXIT_S:
             await self._sample()
-            await asyncio.sleep((self._run.timing if self._run else Timing()).sample_s)
-            if self._busy_with():
+            await asyncio.sleep((self._post.timing if self._post else Timing()).sample_s)
+            if self._busy_with() or self._changing.locked():
                 self._needed_at = time.monotonic()
 
     async def close(self) -> None:
-        for run in self._runs.values():
-            await run.close()
+        message = f"its agent was told to exit, as in a shutdown, at {aftermath.local_time(time.time())}"
+        for post in self._posts.values():
+            await post.suspend(Failure(node=post.status.node, message=message, is_outage=True))
+            await post.close()
+
+    def _resume(self) -> None:
+        """Takes up a launch that asked to be restarted, and whose last agent did not see it to its end."""
+        record, outage = Record.load(self._files), self._inherited and self._inherited.failure
+        if record and record.is_resumable and outage:
+            self._posts[True] = self._post_for(record)
+            self._posts[True].resume(outage)
+        else:
+            self._files.withdraw_launch()
 
     async def _sample(self) -> None:
-        run = self._run if self._run and not self._run.has_ended else None
+        post = self._post if self._post and not self._post.has_ended else None
 
         def read() -> Sample:  # On a thread, since a sick GPU or engine may take seconds to answer.
             sample = self._machine.sample()
-            if run:
-                run.record(sample := sample.model_copy(update={"engine": run.sample_engine()}))
-            return sample
+            return post.complete(sample) if post else sample
 
         self._samples.append(await asyncio.to_thread(read))
-        if run:
-            run.on_sampled(self._samples[-1])
+        if post and post.run:
+            post.run.on_sampled(self._samples[-1])
 
     def _report(self, after: float | None) -> Report:
         newest_first = reversed(self._samples)
@@ -127,37 +152,47 @@ class Agent:
         )
         return Report(
             now=time.monotonic(),
-            launch=self._run.status if self._run else self._inherited,
-            pulls=[*self._past_pulls, *(run.status for run in self._runs.values() if not run.will_serve)],
+            launch=self._post.status if self._post else self._inherited,
+            pulls=[*self._past_pulls, *(post.status for serves, post in self._posts.items() if not serves)],
             samples=list(wanted)[::-1],
         )
 
     async def _claim(self, claim: Claim) -> Claimed:
         """A node takes part in one launch that serves and, beside it, one that only brings a model."""
         will_serve = claim.launch.purpose == "serve"
-        if before := self._runs.get(will_serve):
+        if before := self._posts.get(will_serve):
             if not before.has_ended:
                 return Claimed(busy_with=before.status)
             if not will_serve:
                 self._past_pulls.append(before.status)
-            await self._runs.pop(will_serve).close()
+            await self._posts.pop(will_serve).close()
         if self.retired.is_set():
             raise SparkError("its agent is just exiting; try again")
         if will_serve:
             self._inherited = None
             self._start_new_log()
-        if claim.index == 0:
-            self._runs[will_serve] = Head(claim.launch, self._files, self._machine)
-            return Claimed()
-        follower = self._runs[will_serve] = Follower(claim.launch, claim.index, self._files, self._machine)
-        return Claimed(peer_port=follower.peer_port)
+        post = self._post_for(Record(launch=claim.launch, index=claim.index))
+        try:
+            post.begin()
+        except Exception:
+            await post.close()
+            raise
+        self._posts[will_serve] = post
+        return Claimed(peer_port=post.port if isinstance(post, FollowerPost) else None)
+
+    def _post_for(self, record: Record) -> AnyPost:
+        return (FollowerPost if record.index else HeadPost)(record, self._files, self._machine)
 
     def _busy_with(self) -> LaunchStatus | None:
-        return next((run.status for run in self._runs.values() if not run.has_ended), None)
+        return next((post.status for post in self._posts.values() if not post.has_ended), None)
 
-    def _named(self, launch_id: str) -> Run:
+    def _require_idle(self) -> None:
+        if busy := self._busy_with():
+            raise SparkError(f"it is running {busy.name}")
+
+    def _named(self, launch_id: str) -> AnyPost:
         """ZeroMQ delivers queued messages after a reconnect, so a command may be for a launch long gone."""
-        for run in self._runs.values():
-            if run.launch.id == launch_id:
-                return run
+        for post in self._posts.values():
+            if post.launch.id == launch_id:
+                return post
         raise SparkError("that launch is not this node's current one")

@@ -3,15 +3,21 @@
 import asyncio
 import re
 import shutil
+import sys
 import time
 from asyncio.subprocess import DEVNULL, PIPE
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
+from pathlib import Path
+
+import psutil
 
 from worker import docker, stored
 from worker.agent.failures import FailedError, first_cause
 from worker.agent.log import engine_log
+from worker.agent.probes.ranks import Ranks
+from worker.agent.probes.reach import accepts
 from worker.agent.supervisor import ProcessGroup, supervised
 from worker.drivers import container, driver_for
 from worker.drivers.base import Placement
@@ -19,7 +25,7 @@ from worker.drivers.fabric import NodeFabric
 from worker.drivers.launching import FAILED, after_hook, engine_command
 from worker.drivers.lines import Cause, Listening, Noise, Notice, Rule, read_line
 from worker.errors import SparkError
-from worker.processes import describe_exit
+from worker.processes import FIRST_TO_BE_KILLED, describe_exit
 from worker.protocol import Address, Failure, MemoryUse, Progress
 
 MOST_CAUSES = 8
@@ -40,7 +46,8 @@ class Engine:
         on_news: Callable[[Progress | Notice | MemoryUse | None], None],
     ) -> None:
         self.listens = asyncio.Event()
-        self.is_serving = False
+        self.serves = asyncio.Event()
+        self.ranks = Ranks(driver_for(placement.layout).rank_titles)
         self._placement, self._launch = placement, placement.launch
         self._container = container_name
         self._on_news = on_news
@@ -51,6 +58,7 @@ class Engine:
             *driver_for(placement.layout).rules,
         ]
         self._group: ProcessGroup | None = None
+        self._container_pid = 0
         self._causes: list[tuple[float, Failure]] = []
         self._kinds_of_line: set[int] = set()
         self._memory: dict[str, int] = {}
@@ -62,8 +70,35 @@ class Engine:
         since = time.monotonic() - SURVIVED_S if self.is_serving else 0
         return [cause for at, cause in self._causes if at >= since]
 
+    @property
+    def is_serving(self) -> bool:
+        return self.serves.is_set()
+
     def pids(self) -> list[int]:
-        return self._group.pids() if self._group else []
+        """Those in its container too, which are the Docker daemon's children and not ours."""
+        if not self._group:
+            return []
+        pids = self._group.pids()
+        with suppress(psutil.Error):
+            if self._container_pid:
+                main = psutil.Process(self._container_pid)
+                pids += [process.pid for process in (main, *main.children(recursive=True))]
+        return pids
+
+    def kill(self) -> None:
+        """From any thread. A container ends when its client does."""
+        if group := self._group:
+            group.kill()
+
+    def lost_rank(self) -> Failure | None:
+        """A rank that logged an error first may only have seen another one go."""
+        if not (self._group and (rank := self.ranks.lost())):
+            return None
+        message = f"{rank} is gone without a word: it was killed, or it crashed"
+        is_symptom = any(cause.is_symptom for cause in self.causes)
+        return Failure(
+            node=self._node, message=message, is_symptom=is_symptom, is_vague=True, logged_at=time.time()
+        )
 
     async def run(self, fabric: NodeFabric) -> None:
         """Only ever ends by failing or being cancelled."""
@@ -78,6 +113,8 @@ class Engine:
                 await self._remove_container()
             stdin = PIPE if is_contained else DEVNULL
             async with supervised(command, self._read, self._launch.timing.grace_s, stdin) as self._group:
+                with suppress(OSError):
+                    Path(f"/proc/{self._group.main.pid}/oom_score_adj").write_text(str(FIRST_TO_BE_KILLED))
                 status = await self._group.main.wait()
         finally:
             self._group = None
@@ -97,8 +134,12 @@ class Engine:
         if status:
             raise SparkError(f"`{hook}`, of runtime.after, {describe_exit(status)}: {self._last_line}")
 
-    def mark_serving(self) -> None:
-        self.is_serving, self._causes = True, []
+    async def mark_serving(self) -> None:
+        if self._launch.image and sys.platform == "linux":  # Elsewhere, containers run in a virtual machine.
+            with suppress(SparkError):
+                self._container_pid = await asyncio.to_thread(docker.main_pid, self._container)
+        self._causes = []
+        self.serves.set()
 
     async def _remove_container(self) -> None:
         """It normally removes itself, which Docker may be in the middle of."""
@@ -161,9 +202,5 @@ class Engine:
 
 
 async def _until_open(address: Address) -> None:
-    while True:
-        with suppress(OSError, TimeoutError):
-            _, writer = await asyncio.wait_for(asyncio.open_connection(address.host, address.port), 5)
-            writer.close()
-            return
+    while not await accepts(address):
         await asyncio.sleep(0.1)

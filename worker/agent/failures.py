@@ -1,11 +1,26 @@
 """Failures that already name their node."""
 
+from worker.agent.log import agent_log
+from worker.errors import InputError, SparkError
 from worker.protocol import Failure
 
 
 class FailedError(Exception):
     def __init__(self, failure: Failure) -> None:
         self.failure = failure
+
+
+def abandoned(node: str, message: str) -> FailedError:
+    return FailedError(Failure(node=node, message=message, is_abandoned=True))
+
+
+def failure_of(error: BaseException, node: str) -> Failure:
+    if isinstance(error, FailedError):
+        return error.failure
+    if isinstance(error, SparkError):
+        return Failure(node=node, message=str(error), is_input=isinstance(error, InputError))
+    agent_log.error("a task failed", exc_info=error)
+    return Failure(node=node, message=f"its agent failed with {error!r}")
 
 
 def first_cause(failures: list[Failure]) -> Failure:

@@ -1,71 +1,74 @@
-"""Any other node of a launch: it goes as far as the head's beats allow, and ends when they stop."""
+"""Any other node of a run: it goes as far as the head's beats allow, and ends when they stop."""
 
 import asyncio
 import time
 from contextlib import suppress
 
-import zmq
-import zmq.asyncio
-
-from worker import rpc
-from worker.agent.failures import FailedError
-from worker.agent.probes.machine import Machine
-from worker.agent.run import Run
+from worker.agent.failures import FailedError, abandoned
+from worker.agent.probes.network import dead_link
+from worker.agent.run import Run, Site
+from worker.agent.stalls import silence
 from worker.drivers.launching import endpoint_host
-from worker.errors import SparkError
-from worker.folders import AgentFiles
-from worker.protocol import Beat, Endpoint, Failure, Launch, LaunchStatus, Stop
-from worker.sockets import bind_any_port
-from worker.wire import MAX_MESSAGE_BYTES, Message
+from worker.protocol import Beat, Endpoint, Failure, LaunchStatus
+
+# A head that is alive beats again at once, so this only has to outlast a busy moment.
+DOUBT_S = 3
 
 
 class Follower(Run):
-    def __init__(self, launch: Launch, index: int, files: AgentFiles, machine: Machine) -> None:
-        super().__init__(launch, index, files, machine)
-        self._orders = Beat(launch_id=launch.id)
+    def __init__(self, site: Site, run_id: str) -> None:
+        super().__init__(site, run_id)
+        self._orders = Beat(launch_id=self.launch.id)
         self._reported: LaunchStatus | None = None
-        self._deadline = time.monotonic() + self.timing.commit_s
-        router = self.sockets.server(zmq.asyncio.Socket, zmq.ROUTER)
-        router.maxmsgsize = MAX_MESSAGE_BYTES
-        self.peer_port = bind_any_port(router, launch.nodes[index].address)
-        # Outlives the run, so that the head can still ask why it ended.
-        self._listening = asyncio.create_task(rpc.serve(router, self._answer))
-        self.spawn(self._expect_beats())
+        self._heard_at: float | None = None
+        self._is_in_doubt = False
+        self._deadline: asyncio.Timeout | None = None
 
     async def start(self) -> None:
+        self.spawn(self._expect_beats())
         ports = await self.until(lambda: self._orders.ports)
         endpoint = Endpoint(host=endpoint_host(self.launch), port=self.launch.layout.serve.port)
         await self.start_engine(ports, endpoint)
-        self.mark_serving(await self.until(lambda: self._orders.serving_since))
+        await self.mark_serving(await self.until(lambda: self._orders.serving_since))
 
-    async def close(self) -> None:
-        self._listening.cancel()
-        await asyncio.wait([self._listening])
-        await super().close()
-
-    async def _answer(self, request: Message) -> Message:
-        if not isinstance(request, Beat | Stop) or request.launch_id != self.launch.id:
-            raise SparkError("that request is not for this launch")
-        if isinstance(request, Stop):
-            own = (await self.stop(request.failure)).failure
-            if (
-                own and own.is_symptom and not request.failure
-            ):  # Its engine only saw the head's being stopped.
-                self.update(state="stopped", failure=None)
-            return self.status
-        self._orders = request
-        self.take_job(request.job)
-        self._deadline = time.monotonic() + self.timing.silence_s
-        self.notify()
+    async def answer(self, beat: Beat) -> LaunchStatus:
+        self._orders, self._heard_at, self._is_in_doubt = beat, time.monotonic(), False
+        self.take_job(beat.job)
+        self._expect_one_within(self.timing.silence_s)
         with suppress(TimeoutError):
-            await asyncio.wait_for(self.until(lambda: self.status != self._reported), self.timing.beat_s)
+            has_news = self.until(lambda: self.status != self._reported or self._is_in_doubt)
+            await asyncio.wait_for(has_news, self.timing.beat_s)
         self._reported = self.status
         return self.status
 
+    def doubt_the_head(self) -> None:
+        """Some connection has closed. If it was not the head's, the answer to its beat brings the next."""
+        if self._heard_at and time.monotonic() - self._heard_at < self.timing.beat_s + DOUBT_S:
+            self._is_in_doubt = True
+            self._expect_one_within(min(DOUBT_S, self.timing.silence_s))
+
+    def _expect_one_within(self, seconds: float) -> None:
+        if self._deadline and not self._deadline.expired():
+            self._deadline.reschedule(asyncio.get_running_loop().time() + seconds)
+        self.notify()
+
     async def _expect_beats(self) -> None:
-        while time.monotonic() < self._deadline:
-            await asyncio.sleep(self.timing.beat_s)
-        if not self._reported:
-            raise SparkError("the launch was never committed, or its head node cannot reach this one")
+        try:
+            async with asyncio.timeout(self.timing.commit_s) as self._deadline:
+                await asyncio.Future()
+        except TimeoutError:
+            raise self._loss_of_the_head() from None
+        finally:
+            self._deadline = None
+
+    def _loss_of_the_head(self) -> FailedError:
         head = self.launch.nodes[0].name
-        raise FailedError(Failure(node=head, message=f"{self.name} no longer hears from it, the head node"))
+        if not self._heard_at:
+            return abandoned(
+                self.name, "the launch was never committed, or its head node cannot reach this one"
+            )
+        if self._is_in_doubt:
+            return FailedError(Failure(node=head, message="its agent is gone"))
+        own_link, seconds = dead_link(self.fabric.interfaces[:1]), time.monotonic() - self._heard_at
+        node, other = (self.name, head) if own_link else (head, self.name)
+        return FailedError(silence(node, [other], seconds, own_link))

@@ -6,23 +6,27 @@ import secrets
 import time
 from collections import Counter
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import zmq
 import zmq.asyncio
 
 from worker import stored
+from worker.agent.canary import Canary
 from worker.agent.distribution import distribute
-from worker.agent.failures import FailedError, first_cause
-from worker.agent.probes.engine import EngineMeter, Server
-from worker.agent.probes.machine import Machine
-from worker.agent.run import Run
+from worker.agent.failures import FailedError, abandoned, failure_of, first_cause
+from worker.agent.probes.engine import EngineMeter, Pulse, Server
+from worker.agent.probes.network import dead_link
+from worker.agent.probes.reach import accepts
+from worker.agent.run import Run, Site
+from worker.agent.stalls import StallWatch, silence
 from worker.drivers.launching import endpoint_host
 from worker.errors import SparkError
 from worker.folders import AgentFiles
-from worker.ports import http_root, listen, reachable_at
+from worker.ports import http_root, reachable_at, require_free
 from worker.protocol import (
     ENDED,
+    Address,
     Beat,
     Endpoint,
     EngineSample,
@@ -35,7 +39,7 @@ from worker.protocol import (
     Sample,
     Stop,
 )
-from worker.rpc import Link, NoAnswerError
+from worker.rpc import ConnectionLostError, Link, NoAnswerError
 from worker.sockets import tcp
 
 
@@ -46,19 +50,29 @@ class Peer:
     status: LaunchStatus | None = None
     job: FetchJob | None = None
     is_lost: bool = False
+    heard_at: float = field(default_factory=time.monotonic)
+
+
+def link_to(site: Site, index: int, port: int) -> Link:
+    return Link(
+        site.sockets.client(zmq.asyncio.Socket, zmq.DEALER), tcp(site.launch.nodes[index].address, port)
+    )
 
 
 class Head(Run):
-    def __init__(self, launch: Launch, files: AgentFiles, machine: Machine) -> None:
+    def __init__(self, site: Site) -> None:
+        launch = site.launch
         self._endpoint = Endpoint(
-            host=endpoint_host(launch), port=launch.layout.serve.port, api_key=_key(launch, files)
+            host=endpoint_host(launch), port=launch.layout.serve.port, api_key=_key(launch, site.files)
         )
         if launch.purpose == "serve":
-            listen(self._endpoint.host, self._endpoint.port).close()
-        super().__init__(launch, 0, files, machine)
-        self.update(endpoint=self._endpoint)
+            require_free(self._endpoint.host, self._endpoint.port)
+        super().__init__(site, secrets.token_hex(8))
+        self.status = self.status.model_copy(update={"endpoint": self._endpoint})
         self._meter: EngineMeter | None = None
-        self._orders = Beat(launch_id=launch.id)
+        self._canary: Canary | None = None
+        self._stalls = StallWatch(launch.layout.serve.stall_s, busy_s=3 * self.timing.progress_s)
+        self._orders = Beat(launch_id=launch.id, run_id=self.id)
         self._job_ids = itertools.count(1)
         self._peers: list[Peer] = []
         self._committed = asyncio.Event()
@@ -67,10 +81,11 @@ class Head(Run):
     def commit(self, peer_ports: list[int | None]) -> None:
         if self._committed.is_set() or self.status.state != "starting":
             raise SparkError("the launch is no longer waiting to be committed")
-        for node, port in zip(self.launch.nodes, peer_ports, strict=True):
+        if len(peer_ports) != len(self.launch.nodes):
+            raise SparkError("the commit is for another number of nodes")
+        for index, port in enumerate(peer_ports):
             if port is not None:
-                link = Link(self.sockets.client(zmq.asyncio.Socket, zmq.DEALER), tcp(node.address, port))
-                self._peers.append(Peer(node.name, link))
+                self._peers.append(Peer(self.launch.nodes[index].name, link_to(self.site, index, port)))
                 self.spawn(self._lead(self._peers[-1]))
         self._committed.set()
 
@@ -78,16 +93,18 @@ class Head(Run):
         try:
             await asyncio.wait_for(self._committed.wait(), self.timing.commit_s)
         except TimeoutError:
-            raise SparkError("the console that began this launch never committed it") from None
+            raise abandoned(self.name, "the console that began this launch never committed it") from None
+        relaying = self.spawn(self._watch_relay())
         self.update(versions=await distribute(self.launch, self._assign))
+        relaying.cancel()
         await self._assign({})
-        if not self.will_serve:
+        if self.launch.purpose != "serve":
             self.update(is_complete=True)
             self.end_with(None)
             return
 
         await self.until(lambda: all(peer.status for peer in self._peers))
-        listen(self._endpoint.host, self._endpoint.port).close()  # Again, since fetching may take hours.
+        require_free(self._endpoint.host, self._endpoint.port)  # Again, since fetching may take hours.
         self._order(ports=[status.port for status in self._statuses()])
         engine = await self.start_engine(self._orders.ports, self._endpoint)
         self.spawn(self._watch_starting())
@@ -98,8 +115,7 @@ class Head(Run):
             await engine.listens.wait()
         while not await asyncio.to_thread(server.is_healthy):
             await asyncio.sleep(0.1)
-        if not self.driver.is_builtin:
-            await self._prove(server)
+        await self._prove(server)
         for hook in self.launch.layout.runtime.after:
             self.update(progress=Progress(phase="running runtime.after"))
             await engine.run_hook(hook)
@@ -111,7 +127,10 @@ class Head(Run):
         await self.until(lambda: all(peer.status and peer.status.state == "serving" for peer in self._peers))
         with suppress(TimeoutError):  # So that a reading right after `up` has rates.
             await asyncio.wait_for(self._sampled.wait(), 3 * self.timing.sample_s)
-        self.mark_serving(self._orders.serving_since)
+        if self.driver.counts_requests_late and (stall_s := self.launch.layout.serve.stall_s):
+            self._canary = Canary(server, self.launch.layout.served_name, self._endpoint.port, stall_s / 8)
+            self.spawn(self._canary.run())
+        await self.mark_serving(self._orders.serving_since)
 
     def sample_engine(self) -> EngineSample:
         return self._meter.read(time.monotonic()) if self._meter else EngineSample()
@@ -120,12 +139,15 @@ class Head(Run):
         super().on_sampled(sample)
         if sample.engine != EngineSample():
             self._sampled.set()
+        if self._meter and self.status.state in ("serving", "stalled"):
+            self._watch_serving(
+                self._canary.amended(self._meter.pulse) if self._canary else self._meter.pulse
+            )
 
     async def wind_up(self, failure: Failure | None) -> Failure | None:
-        stop = Stop(launch_id=self.launch.id, failure=failure)
-        await asyncio.gather(*(self._dismiss(peer, stop) for peer in self._peers))
-        others = [peer.status.failure for peer in self._peers if peer.status and peer.status.failure]
-        return failure and first_cause([failure, *others])
+        stop = Stop(launch_id=self.launch.id, failure=failure, run_id=self.id)
+        others = await asyncio.gather(*(self._dismiss(peer, stop) for peer in self._peers))
+        return failure and first_cause([failure, *filter(None, others)])
 
     def _statuses(self) -> list[LaunchStatus]:
         return [self.status, *(peer.status for peer in self._peers if peer.status)]
@@ -133,10 +155,44 @@ class Head(Run):
     async def _prove(self, server: Server) -> None:
         self.update(progress=Progress(phase="generating a first token"))
         try:
-            await asyncio.to_thread(server.prove, self.launch.layout.served_name)
+            self.update(first_answer=await asyncio.to_thread(server.prove, self.launch.layout.served_name))
         except SparkError as error:
+            if (
+                self.driver.is_builtin
+            ):  # It has made a token already, and may have too short a context for this.
+                return
             await asyncio.sleep(min(1, self.timing.beat_s))  # For the engine to say why.
             raise FailedError(Failure(node=self.name, message=str(error), is_symptom=True)) from error
+
+    def _watch_serving(self, pulse: Pulse) -> None:
+        """Halfway to a verdict it says that it is stalled, and it may yet recover."""
+        vitals = {status.node: status.vitals for status in self._statuses()}
+        self._stalls.look(time.monotonic(), pulse, vitals)
+        suspicion = self._silence()
+        if (share := self._stalls.share_of_patience) >= 0.5:
+            suspicion = suspicion or self._stalls.explain(pulse, vitals)
+        if share >= 1:
+            self.end_with(suspicion)
+        elif suspicion != self.status.suspicion:
+            self.update(state="stalled" if suspicion else "serving", suspicion=suspicion)
+
+    def _silence(self, of: Peer | None = None) -> Failure | None:
+        """If its own link is down, or all its peers fall silent at once, it is the head that is cut off."""
+        now, overdue_s = time.monotonic(), self.timing.silence_s / 2
+        if not (silent := [peer for peer in self._peers if peer is of or now - peer.heard_at > overdue_s]):
+            return None
+        first = of or min(silent, key=lambda peer: peer.heard_at)
+        seconds, own_link = now - first.heard_at, dead_link(self.fabric.interfaces[:1])
+        if own_link or len(silent) == len(self._peers) > 1:
+            return silence(self.name, [peer.name for peer in silent], seconds, own_link)
+        return silence(first.name, [self.name], seconds)
+
+    async def _watch_relay(self) -> None:
+        """A copy from a console that is gone would wait for it in vain."""
+        while relay := self.launch.relay:
+            if not await accepts(Address(host="127.0.0.1", port=relay.port)):
+                raise abandoned(self.name, f"the console that was relaying the {relay.role} is gone")
+            await asyncio.sleep(min(2, self.timing.beat_s))
 
     async def _watch_starting(self) -> None:
         """Fails the start once no node has shown a sign of life for a while, naming the odd one out."""
@@ -188,20 +244,35 @@ class Head(Run):
             peer.status = await peer.link.ask(
                 self._orders.model_copy(update={"job": peer.job}), LaunchStatus, self.timing.silence_s
             )
-        except NoAnswerError as error:
-            peer.is_lost = True
-            cause = str(error) if peer.status else f"{self.name} cannot reach it over the fabric"
-            raise FailedError(Failure(node=peer.name, message=cause)) from error
-        if peer.status.state in ENDED:
+        except SparkError as error:
+            raise FailedError(self._loss_of(peer, error)) from error
+        peer.heard_at = time.monotonic()
+        if peer.status.failure or peer.status.state in ENDED:
             raise FailedError(peer.status.failure or Failure(node=peer.name, message="it alone was stopped"))
         self.notify()
 
-    async def _dismiss(self, peer: Peer, stop: Stop) -> None:
-        """A peer that does not hear this ends by itself, having lost its head."""
-        if not peer.is_lost:
-            with suppress(SparkError):
-                peer.status = await peer.link.ask(stop, LaunchStatus, self.timing.grace_s + 2)
-        peer.link.close()
+    async def _dismiss(self, peer: Peer, stop: Stop) -> Failure | None:
+        """Returns its view of the cause. One that does not hear this ends by itself, for lack of a head."""
+        try:
+            if peer.is_lost:
+                return None
+            return (await peer.link.ask(stop, LaunchStatus, self.timing.grace_s + 2)).failure
+        except ConnectionLostError as error:
+            return self._loss_of(peer, error)
+        except SparkError as error:  # It may only be slow to end, so any cause that was logged comes first.
+            told = peer.status and peer.status.failure
+            return told or self._loss_of(peer, error).model_copy(
+                update={"is_vague": True, "logged_at": time.time()}
+            )
+        finally:
+            peer.link.close()
+
+    def _loss_of(self, peer: Peer, error: SparkError) -> Failure:
+        peer.is_lost = isinstance(error, NoAnswerError)
+        if peer.is_lost and not peer.status:
+            return Failure(node=peer.name, message=f"{self.name} cannot reach it over the fabric")
+        is_silent = peer.is_lost and not isinstance(error, ConnectionLostError)
+        return (is_silent and self._silence(of=peer)) or failure_of(error, peer.name)
 
 
 def _key(launch: Launch, files: AgentFiles) -> str | None:

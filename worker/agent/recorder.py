@@ -21,7 +21,13 @@ class Recorder:
     """A full disk ends the recording, never the run. Any thread may call it."""
 
     def __init__(
-        self, folder: Path, layout: str, launch: str, nodes: list[str], run_bytes: int = RUN_BYTES
+        self,
+        folder: Path,
+        layout: str,
+        launch: str,
+        nodes: list[str],
+        run_bytes: int = RUN_BYTES,
+        resumes: bool = False,
     ) -> None:
         self.path = folder / f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{launch[:8]}{SUFFIX}"
         self._header = header_line(layout, launch, nodes, SAMPLE_FIELDS)
@@ -30,6 +36,11 @@ class Recorder:
         self._synced_at = 0.0
         self._writing = threading.Lock()
         with suppress(OSError):
+            for earlier in folder.glob(f"*-{launch[:8]}{SUFFIX}") if resumes else ():
+                if earlier.read_bytes().startswith(self._header):
+                    self.path = earlier
+                    self._append(b"\n", is_sample=False)  # Its last line may be torn.
+                    return
             stored.write_atomically(self.path, self._header)
             _make_room(folder, FOLDER_BYTES - run_bytes)
 
@@ -40,7 +51,10 @@ class Recorder:
             self._append(event_line(time.time(), node, kind, data), is_sample=False)
 
     def note_status(self, status: LaunchStatus) -> None:
-        left_out = {"endpoint": {"api_key"}, "fetched": True, "signs_of_life": True, "engine_pids": True}
+        left_out = {
+            "endpoint": {"api_key"},
+            **dict.fromkeys(("fetched", "signs_of_life", "engine_pids", "vitals"), True),
+        }
         self.note(status.node, "status", status.model_dump(exclude=left_out, exclude_defaults=True))  # type: ignore[arg-type]
 
     def note_sample(self, node: str, sample: Sample) -> None:

@@ -44,6 +44,12 @@ class ProcessGroup:
     def pids(self) -> list[int]:
         return [pid for pid in _members(self._keeper.pid) if pid != self._keeper.pid]
 
+    def kill(self) -> None:
+        """At once, and from any thread."""
+        if self._keeper.returncode is None:
+            with suppress(ProcessLookupError):
+                os.killpg(self._keeper.pid, signal.SIGKILL)
+
 
 @asynccontextmanager
 async def supervised(
@@ -86,6 +92,7 @@ async def _end(keeper: Process, main: Process | None, output: _Lines, grace_s: f
     if main and main.returncode is None:
         with suppress(ProcessLookupError, TimeoutError):
             main.terminate()
+            os.killpg(keeper.pid, signal.SIGCONT)  # A stopped process would sit out the whole grace.
             await asyncio.wait_for(main.wait(), grace_s)
     with suppress(ProcessLookupError):
         os.killpg(keeper.pid, signal.SIGKILL)

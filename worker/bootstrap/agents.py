@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, TypedDict
 
 from worker import logfile, stored
+from worker.bootstrap import aftermath
 from worker.errors import SparkError
 from worker.folders import AgentFiles, machine_key
 
@@ -32,13 +33,14 @@ class Location(TypedDict):
 
 def locate(slot: int) -> Location:
     files = AgentFiles(slot)
+    pid = _running_pid(files)
     return Location(
         identity=f"{machine_key()} {files.socket}",
         machine=machine_key(),
         socket=str(files.socket),
-        pid=_running_pid(files),
+        pid=pid,
         is_listening=_is_listening(files.socket),
-        last_status=stored.load(files.last_status),
+        last_status=stored.load(files.last_status) if pid else aftermath.last_status(files),
         python=sys.executable,
         ssh_address=next(iter(os.environ.get("SSH_CONNECTION", "").split()[2:]), None),
     )
@@ -73,12 +75,14 @@ def confirm_exit(slot: int, pid: int | None, patience_s: float, forget: bool) ->
         return pid is None or _running_pid(files) != pid
 
     if pid and not _wait(is_gone, patience_s):
+        files.withdraw_launch()  # First, or the killing would bring the launch back.
         with suppress(ProcessLookupError):
             os.kill(pid, signal.SIGKILL)
         if not _wait(is_gone, 10):
             raise SparkError(f"the agent (pid {pid}) does not end, even when killed")
     if _running_pid(files) is None:
-        files.launch.unlink(missing_ok=True)
+        if forget or not files.resume_script.exists():
+            files.withdraw_launch()
         if forget:
             files.last_status.unlink(missing_ok=True)
 

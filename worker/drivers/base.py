@@ -29,7 +29,6 @@ OPTIONAL_KEYS: dict[str, object] = {
     "parallel.layers": [],
     "speculation": None,
     "speculation.options": {},
-    "serve.restart": False,
     "runtime.image": None,
     "runtime.executable": None,
     "runtime.ray": False,
@@ -97,6 +96,12 @@ class Driver(ABC):
     is_builtin: ClassVar[bool] = False
     only_the_head_loads: ClassVar[bool] = False
     uses_shared_memory: ClassVar[bool] = True
+    keeps_experts_on_cpu: ClassVar[bool] = False
+    uses_torch: ClassVar[bool] = True
+    takes_its_whole_fraction: ClassVar[bool] = True  # of memory, at the start
+    rank_titles: ClassVar[str | None] = None  # matches the processes that it cannot do without
+    # Its counters show a request only after a step, so one that reaches a hung engine is never counted.
+    counts_requests_late: ClassVar[bool] = True
 
     @abstractmethod
     def command(self, placement: Placement) -> Command: ...
@@ -105,7 +110,10 @@ class Driver(ABC):
     def counter_reader(self) -> CounterReader:
         """One for each server, since it may keep state between readings."""
 
-    def programs(self, launch: Launch, index: int) -> list[Sequence[str]]:
+    def uses_nccl(self, layout: Layout) -> bool:
+        return self.uses_torch
+
+    def programs(self, layout: Layout, index: int) -> list[Sequence[str]]:
         """What must be installed on the host, each with its alternative names."""
         return []
 
@@ -132,8 +140,8 @@ class Driver(ABC):
         """Refuses a node, before anything is fetched."""
         if 0 < len(hardware.gpus) < ranks:
             raise InputError(
-                f"it has {len(hardware.gpus)} GPU, and {self.title} needs one for each of its {ranks} ranks; "
-                "add hosts, or lower parallel.tp or parallel.pp"
+                f"it has {len(hardware.gpus)} GPU, and {self.title} needs one for each of its {ranks} ranks",
+                "add hosts, or lower parallel.tp or parallel.pp",
             )
 
     def check_model(self, layout: Layout, path: Path) -> None:  # noqa: B027

@@ -32,7 +32,8 @@ def _missing_module(match: re.Match[str]) -> Cause:
 class Builtin(Driver):
     title = "the built-in engine"
     is_builtin = True
-    uses_shared_memory = False
+    uses_shared_memory = takes_its_whole_fraction = counts_requests_late = False
+    rank_titles = r"(?<=worker\.engine\.)rank \d+"
     also_supports = ("dtype", "parallel.pp", "runtime.threads")
     memory_lines = {
         "weights_bytes": r"holds (\d+) bytes of weights",
@@ -61,6 +62,10 @@ class Builtin(Driver):
         shape = read_shape(path)
         shape.context(layout.context)
         check_split(shape, layout.parallel.tp, layout.parallel.pp)
+
+    def uses_nccl(self, layout: Layout) -> bool:
+        """Stages pass their tensors over TCP, so only a stage that spans nodes puts NCCL on the fabric."""
+        return layout.parallel.pp < layout.node_count
 
     def describe_shard(self, placement: Placement) -> str:
         config = _config(placement)
@@ -95,6 +100,7 @@ def _read_counters(metrics: Metrics, fetch: Fetch) -> Counters:
         kv_capacity_tokens=metrics.total("sparkconsole:kv_capacity_tokens"),
         requests_running=metrics.total("sparkconsole:requests_running"),
         requests_waiting=metrics.total("sparkconsole:requests_waiting"),
+        preemptions=metrics.total("sparkconsole:preemptions_total"),
     )
 
 

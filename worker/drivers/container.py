@@ -7,14 +7,15 @@ from dataclasses import replace
 from pathlib import Path
 
 from worker.bootstrap.mods import archive_path
+from worker.docker import LABEL
 from worker.drivers.base import Command, Placement
 from worker.drivers.lines import cause
 from worker.errors import InputError
 from worker.folders import cache_folder, machine_id
+from worker.processes import FIRST_TO_BE_KILLED
 from worker.spec.checkpoint import Gguf
 from worker.store.cache import checkpoint_at
 
-LABEL = "sparkconsole.launch"
 RDMA_DEVICES = Path("/dev/infiniband")
 MODS = "/run/sparkconsole-mods"
 CACHES = {
@@ -54,6 +55,7 @@ def docker_run(placement: Placement, name: str, command: Command) -> Command:
     # An IPC namespace of its own, since logind empties the host's when the user's last session ends.
     options += ["--network", "host", "--ipc", "shareable", "--shm-size", "32g"]
     options += ["--ulimit", "memlock=-1:-1", "--ulimit", "stack=67108864", "--cap-add", "IPC_LOCK"]
+    options += ["--oom-score-adj", str(FIRST_TO_BE_KILLED)]
     if placement.layout.runtime.device != "cpu" and (not hardware or hardware.gpus):
         options += ["--gpus", "all"]
     if placement.node_count > 1 and (placement.is_dry_run or RDMA_DEVICES.exists()):

@@ -42,6 +42,7 @@ class Ktransformers(Sglang):
     gb10_image = None  # It is built for x86-64 only.
     how_to_install = "`pip install kt-kernel sglang-kt`, in an environment of its own"
     invocation = rf"({Sglang.invocation})(?=.* --kt-)"
+    keeps_experts_on_cpu = True
     flags = {key: flag for key, flag in Sglang.flags.items() if key not in ("quantization", "parallel.dcp")}
     flags["runtime.threads"] = "--kt-cpuinfer"
     also_supports = (*Sglang.also_supports, "quantization", "runtime.experts", "runtime.expert_weights")
@@ -72,7 +73,7 @@ class Ktransformers(Sglang):
     def check_node(self, layout: Layout, hardware: Hardware, ranks: int) -> None:
         if hardware.architecture != "x86_64":
             raise InputError(
-                f"ktransformers needs an x86-64 CPU, and this is {hardware.architecture}; use llama.cpp"
+                f"ktransformers needs an x86-64 CPU, and this is {hardware.architecture}", "use llama.cpp"
             )
         method = _method(layout, None)
         if lacking := [
@@ -81,7 +82,7 @@ class Ktransformers(Sglang):
             fix = (
                 "use llama.cpp" if set(lacking) & set(BASELINE) else "choose fp8, int4, bf16 or GGUF experts"
             )
-            raise InputError(f"its CPU lacks {', '.join(lacking)}, which {method or self.title} needs; {fix}")
+            raise InputError(f"its CPU lacks {', '.join(lacking)}, which {method or self.title} needs", fix)
         super().check_node(layout, hardware, ranks)
 
     def check_model(self, layout: Layout, path: Path) -> None:

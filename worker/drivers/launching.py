@@ -12,6 +12,7 @@ from worker.drivers.fabric import NodeFabric
 from worker.errors import InputError, SparkError
 from worker.protocol import Hardware, Launch
 from worker.spec.layout import Layout
+from worker.spec.sharding import share
 
 # A shell that is not a login shell often lacks these.
 USUAL_FOLDERS = ("~/.local/bin", "/usr/local/bin", "/usr/local/cuda/bin", "/opt/homebrew/bin")
@@ -19,7 +20,11 @@ FAILED = "sparkconsole: "
 
 
 def endpoint_host(launch: Launch) -> str:
-    return launch.layout.serve.host or ("0.0.0.0" if launch.head_is_remote else "127.0.0.1")
+    return listening_host(launch.layout, launch.head_is_remote)
+
+
+def listening_host(layout: Layout, head_is_remote: bool) -> str:
+    return layout.serve.host or ("0.0.0.0" if head_is_remote else "127.0.0.1")
 
 
 def image_for(layout: Layout, is_gb10: bool) -> str | None:
@@ -31,22 +36,41 @@ def image_for(layout: Layout, is_gb10: bool) -> str | None:
     return image
 
 
-def check_node(launch: Launch, index: int, hardware: Hardware, ranks: int) -> None:
-    driver = driver_for(launch.layout)
-    driver.check_node(launch.layout, hardware, ranks)
-    for names in [] if launch.image else driver.programs(launch, index):
-        if not any(shutil.which(_expanded(name), path=_search_path(launch.layout)) for name in names):
+def check_node(launch: Launch, index: int, hardware: Hardware) -> None:
+    check_hardware(launch.layout, index, hardware)
+    if not launch.image:
+        check_programs(launch.layout, index)
+
+
+def check_hardware(layout: Layout, index: int, hardware: Hardware) -> None:
+    ranks = share(layout.parallel.ranks, layout.node_count or 1, index)
+    driver_for(layout).check_node(layout, hardware, len(ranks))
+
+
+def check_programs(layout: Layout, index: int) -> None:
+    driver = driver_for(layout)
+    for names in driver.programs(layout, index):
+        if not any(shutil.which(_expanded(name), path=_search_path(layout)) for name in names):
             raise SparkError(
-                f"{names[0]} was not found there. Name {driver.title}'s program in runtime.executable, "
-                f"or a container in runtime.image, or install it: {driver.how_to_install}"
+                f"{names[0]} was not found there",
+                f"name {driver.title}'s program in runtime.executable, "
+                f"or a container in runtime.image, or install it: {driver.how_to_install}",
             )
+
+
+def uses_gpu(layout: Layout, hardware: Hardware) -> bool:
+    return bool(hardware.gpus) and layout.runtime.device != "cpu"
+
+
+def works_on_cpu(layout: Layout, hardware: Hardware) -> bool:
+    has_experts_there = layout.runtime.experts == "cpu" or driver_for(layout).keeps_experts_on_cpu
+    return has_experts_there or not uses_gpu(layout, hardware)
 
 
 def engine_command(placement: Placement, fabric: NodeFabric, container_name: str = "sparkconsole") -> Command:
     launch, driver = placement.launch, driver_for(placement.layout)
     command = driver.command(placement)
-    variables = {**fabric.defaults, **command.env, **launch.layout.runtime.env, **fabric.overrides}
-    env = {"PYTHONUNBUFFERED": "1"} | {name: value for name, value in variables.items() if value is not None}
+    env = variables_for(launch.layout, fabric, command.env)
     if driver.key_variable and placement.endpoint.api_key:
         env[driver.key_variable] = placement.endpoint.api_key
     argv, script = command.argv, _preparations(launch, command)
@@ -60,6 +84,11 @@ def engine_command(placement: Placement, fabric: NodeFabric, container_name: str
         is_old = command.old_name and not shutil.which(argv[0], path=env["PATH"])
         argv = [str(command.old_name) if is_old else _expanded(argv[0]), *argv[1:]]
     return replace(command, argv=_after(script, argv) if script else argv, env=env)
+
+
+def variables_for(layout: Layout, fabric: NodeFabric, own: dict[str, str]) -> dict[str, str]:
+    variables = {**fabric.defaults, **own, **layout.runtime.env, **fabric.overrides}
+    return {"PYTHONUNBUFFERED": "1"} | {name: value for name, value in variables.items() if value is not None}
 
 
 def after_hook(launch: Launch, hook: str, container_name: str) -> Command:

@@ -88,7 +88,9 @@ def _from(match: re.Match[str]) -> str:
 # For engines on Python, torch and NCCL. These go after an engine's own rules.
 TORCH_RULES = (
     noise(r'"GET /(metrics|health|v1/models) HTTP'),
-    notice(r"via NET/Socket", "NCCL is using TCP, not RDMA; `sparkconsole init` shows what the fabric lacks"),
+    notice(
+        r"via NET/Socket", "NCCL is using TCP, not RDMA; `sparkconsole doctor` shows what the fabric lacks"
+    ),
     cause("CUDA out of memory", "lower memory_fraction or context"),
     cause(
         r"error: (unrecognized arguments|argument -)",
@@ -97,7 +99,7 @@ TORCH_RULES = (
     ),
     cause(
         "ibv_reg_mr.* failed",
-        "the node cannot register memory for RDMA; `sparkconsole init` checks its kernel",
+        "the node cannot register memory for RDMA; `sparkconsole doctor` checks its kernel",
     ),
     cause("no kernel image is available", "this build does not support the GPU; use another image"),
     cause(

@@ -11,7 +11,7 @@ from worker.drivers.base import Command, Driver, Placement
 from worker.drivers.lines import NUMBER, Cause, Rule, cause, noise, phase, symptom
 from worker.drivers.metrics import CounterReader, Counters, Fetch, Metrics
 from worker.errors import InputError
-from worker.protocol import Hardware, Launch, Role
+from worker.protocol import Hardware, Role
 from worker.spec.checkpoint import ANY_QUANT
 from worker.spec.gguf import read_header
 from worker.spec.layout import Layout
@@ -36,7 +36,7 @@ class LlamaCpp(Driver):
     )
     invocation = r"(\S*/)?llama-server"
     only_the_head_loads = True
-    uses_shared_memory = False
+    uses_shared_memory = uses_torch = takes_its_whole_fraction = counts_requests_late = False
     flags = {
         "model": "--model -m -hf -hfr --hf-repo",
         "serve.name": "--alias -a",
@@ -109,8 +109,8 @@ class LlamaCpp(Driver):
         if path.is_dir():
             raise InputError(f"model: {path} does not hold exactly one GGUF model; name its .gguf file")
 
-    def programs(self, launch: Launch, index: int) -> list[Sequence[str]]:
-        return [RPC_SERVERS if index else [launch.layout.runtime.executable or "llama-server"]]
+    def programs(self, layout: Layout, index: int) -> list[Sequence[str]]:
+        return [RPC_SERVERS if index else [layout.runtime.executable or "llama-server"]]
 
     def describe_shard(self, placement: Placement) -> str:
         if placement.node_count == 1:

@@ -18,6 +18,7 @@ class Counters:
     drafts: float | None = None
     drafted_tokens: float | None = None
     accepted_tokens: float | None = None
+    preemptions: float | None = None
     # These are of the moment. The first three serve where the counters above are missing.
     decode_tokens_per_s: float | None = None
     tokens_per_step: float | None = None

@@ -9,7 +9,6 @@ from worker.drivers.arguments import Arguments, Flag
 from worker.drivers.base import Command, Driver, Placement, check_sharded_on_gpus, layer_partition
 from worker.drivers.lines import NUMBER, TORCH_RULES, Rule, cause, phase, symptom
 from worker.drivers.metrics import CounterReader, Counters, Fetch, Metrics, first_known
-from worker.protocol import Launch
 from worker.spec.layout import Layout
 
 EXPERT_RANKS = "--ep-size --ep --expert-parallel-size"
@@ -49,6 +48,7 @@ class Sglang(Driver):
         "runtime.image",
         "runtime.executable",
     )
+    rank_titles = r"^sglang::(scheduler|detokenizer)\w*"
     own_variables = ("SGLANG_HOST_IP",)
     own_flags = ("--nnodes", "--node-rank", "--dist-init-addr --nccl-init-addr")
     memory_lines = {
@@ -74,8 +74,8 @@ class Sglang(Driver):
         super().check_layout(layout)
         check_sharded_on_gpus(layout, self.title)
 
-    def programs(self, launch: Launch, index: int) -> list[Sequence[str]]:
-        return [_launcher(launch)[:1]]
+    def programs(self, layout: Layout, index: int) -> list[Sequence[str]]:
+        return [_launcher(layout, is_contained=False)[:1]]
 
     def command(self, placement: Placement) -> Command:
         layout, head = placement.layout, placement.address_of(0)
@@ -100,7 +100,7 @@ class Sglang(Driver):
         own = placement.address_of(placement.index).host
         env = {"SGLANG_HOST_IP": own, "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0"}
         env |= layer_partition(layout, "SGLANG_PP_LAYER_PARTITION")
-        return Command([*_launcher(placement.launch), *words], env, files=files)
+        return Command([*_launcher(layout, bool(placement.launch.image)), *words], env, files=files)
 
     def defaults(self, placement: Placement) -> dict[Flag, object]:
         defaults: dict[Flag, object] = {"--enable-metrics": True}
@@ -130,9 +130,9 @@ class Sglang(Driver):
         return _read_counters
 
 
-def _launcher(launch: Launch) -> list[str]:
+def _launcher(layout: Layout, is_contained: bool) -> list[str]:
     """Every image has the module; only newer versions have the command, which is what PATH finds."""
-    program = launch.layout.runtime.executable or ("python3" if launch.image else "sglang")
+    program = layout.runtime.executable or ("python3" if is_contained else "sglang")
     return (
         [program, "-m", "sglang.launch_server"]
         if Path(program).name.startswith("python")
@@ -183,6 +183,7 @@ def _read_counters(metrics: Metrics, fetch: Fetch) -> Counters:
         kv_capacity_tokens=capacity,
         requests_running=running,
         requests_waiting=total("num_queue_reqs"),
+        preemptions=total("num_retracted_requests_total"),
     )
 
 

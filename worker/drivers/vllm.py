@@ -12,7 +12,6 @@ from worker.drivers.fabric import PER_NODE_VARIABLES
 from worker.drivers.lines import NUMBER, TORCH_RULES, cause, noise, phase, symptom
 from worker.drivers.metrics import CounterReader, Counters, Fetch, Metrics, first_known
 from worker.errors import InputError
-from worker.protocol import Launch
 from worker.spec.layout import Layout
 from worker.store.cache import is_path
 
@@ -62,6 +61,7 @@ class Vllm(Driver):
         "runtime.executable",
         "runtime.ray",
     )
+    rank_titles = r"^\w+::(Worker|EngineCore)\w*|^ray::RayWorker\w+"
     own_variables = ("VLLM_HOST_IP",)
     own_flags = ("--nnodes -n", "--node-rank -r", "--master-addr", "--master-port", "--headless")
     memory_lines = {
@@ -97,10 +97,10 @@ class Vllm(Driver):
     def needs_equal_paths(self, layout: Layout) -> bool:
         return layout.runtime.ray
 
-    def programs(self, launch: Launch, index: int) -> list[Sequence[str]]:
+    def programs(self, layout: Layout, index: int) -> list[Sequence[str]]:
         return [
-            [launch.layout.runtime.executable or "vllm"],
-            *([["ray"]] if launch.layout.runtime.ray else []),
+            [layout.runtime.executable or "vllm"],
+            *([["ray"]] if layout.runtime.ray else []),
         ]
 
     def command(self, placement: Placement) -> Command:
@@ -234,6 +234,7 @@ def _read_counters(metrics: Metrics, fetch: Fetch) -> Counters:
         kv_capacity_tokens=capacity,
         requests_running=metrics.total("vllm:num_requests_running"),
         requests_waiting=metrics.total("vllm:num_requests_waiting"),
+        preemptions=metrics.total("vllm:num_preemptions_total"),
     )
 
 

@@ -24,6 +24,7 @@ def _listed(value: Any) -> Any:
 Keyword = BeforeValidator(_keyword)
 Number = BeforeValidator(_not_boolean)
 Count = Annotated[int, Number, Field(ge=1, le=2**31)]
+Amount = Annotated[float, Number, Field(ge=0, le=2**31, allow_inf_nan=False)]
 Port = Annotated[int, Number, Field(ge=1, le=65535)]
 Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, pattern=r"^[^\x00-\x1f]*$")]
 HeaderText = Annotated[str, StringConstraints(strip_whitespace=True, pattern=r"^[!-~]+$")]
@@ -79,6 +80,9 @@ class Serve(Section):
     max_requests: Count | None = None
     patience_s: Annotated[float, Number, Field(gt=0, allow_inf_nan=False)] | None = None
     restart: bool | Annotated[Literal["boot"], Keyword] = False
+    max_restarts: Count = 5
+    stall_s: Amount = 40
+    memory_floor_gib: Amount = 0.5
 
 
 class Runtime(Section):

@@ -5,6 +5,7 @@ import signal
 import sys
 
 from worker.errors import InputError, SparkError
+from worker.store.cache import explained
 from worker.store.images import ImageJob
 from worker.store.job import Assignment, Event
 from worker.store.models import ModelJob
@@ -22,7 +23,7 @@ if __name__ == "__main__":
             job.run()
             job.wait()
     except (SparkError, OSError) as error:
-        Event(error=str(error), is_input=isinstance(error, InputError)).emit()
+        Event(error=explained(error), is_input=isinstance(error, InputError)).emit()
     except KeyboardInterrupt:
         os._exit(1)
     os._exit(0)  # Threads may be blocked on a socket or a hung mount.

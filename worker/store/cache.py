@@ -1,5 +1,6 @@
 """The node's own Hugging Face cache, read without the hub's client. Standard library only."""
 
+import errno
 import os
 import re
 import shutil
@@ -9,6 +10,9 @@ from pathlib import Path
 from worker.errors import InputError, SparkError
 from worker.folders import cache_folder
 from worker.spec.checkpoint import Checkpoint, Gguf, Safetensors, gguf_models, listing, with_quant
+
+# A container that ran as root is the usual cause.
+MAKE_WRITABLE = "make the folder this user's with `sudo chown -R`, or set HF_HUB_CACHE in runtime.env"
 
 _HUB_ID = re.compile(
     r"(?P<repo>(\w[\w.-]*/)?\w[\w.-]*)"
@@ -114,3 +118,12 @@ def require_space(needed: int) -> None:
             f"the model needs {needed / 1e9:.2f} GB more in {root}, and {free / 1e9:.2f} GB is free; "
             "`sparkconsole models` shows what could go"
         )
+
+
+def explained(error: SparkError | OSError) -> str:
+    """A failure to write to the cache, with its fix."""
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return f"the disk of {cache_root()} is full; make room, and the next start goes on where this stopped"
+    if isinstance(error, OSError) and error.errno in (errno.EACCES, errno.EROFS):
+        return f"{error}; {MAKE_WRITABLE}"
+    return str(error)

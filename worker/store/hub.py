@@ -19,7 +19,7 @@ from worker.spec.checkpoint import (
     is_whole,
     with_quant,
 )
-from worker.store.cache import HubModel, require_space
+from worker.store.cache import HubModel, explained, require_space
 from worker.store.checksums import checksum_of, recorded_checksum
 from worker.store.progress import Transfer
 
@@ -122,5 +122,7 @@ def _explained(model: HubModel) -> Iterator[None]:
                 f"the model {model.repo} was not found on the hub; "
                 "check its name, or set HF_TOKEN if it is private"
             ) from error
-        cause = str(error).partition("\n")[0] or type(error).__name__
+        cause = (explained(error) if isinstance(error, OSError) else str(error)).partition("\n")[0] or type(
+            error
+        ).__name__
         raise SparkError(f"cannot download {model.repo}: {cause}") from error

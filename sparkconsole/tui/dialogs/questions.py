@@ -12,7 +12,7 @@ from textual.widgets import Button, Input, Static
 
 from sparkconsole.cluster.prompter import Prompter
 from sparkconsole.tui.dialogs.base import Dialog
-from sparkconsole.tui.tones import plain
+from sparkconsole.tui.tones import one_line, plain
 from sparkconsole.units import progress_detail
 from worker.errors import SparkError
 from worker.protocol import Progress
@@ -133,6 +133,9 @@ class DialogPrompter(Prompter):
         return await self._app.push_screen_wait(Question(question, [YES])) is not None
 
     dare = confirm
+
+    def warn(self, text: str) -> None:
+        self._app.notify(one_line(text, 600), severity="warning", timeout=15, markup=False)
 
     async def trust(self, question: str) -> bool:
         self.is_muted = self.is_muted or not await self.confirm(question)

@@ -105,7 +105,7 @@ def _describe(reading: Reading, index: int, oddity: str | None, width: int, most
         "state": [
             node.state or "unreachable",
             doing if doing != node.holds else None,
-            oddity and f"▲ it {oddity}",
+            oddity and f"▲ {oddity}",
         ],
         "holds": [node.holds],
         "memory": [],

@@ -6,14 +6,13 @@ from types import SimpleNamespace
 import pytest
 
 from sparkconsole.cluster.fabric import find_fabric
-from tests.support.gb10 import MEMINFO, fake_gb10, write
+from tests.support.gb10 import fake_gb10, write
 from worker.agent.probes.machine import Machine
 from worker.drivers.base import Placement
 from worker.drivers.fabric import resolve_fabric
 from worker.drivers.launching import engine_command
 from worker.errors import SparkError
 from worker.protocol import Endpoint, Interface, Launch, NodeInfo, Reached
-from worker.spec.hazards import launch_hazards, node_hazards
 from worker.spec.layout import Layout
 
 
@@ -119,44 +118,3 @@ async def test_routed_nodes_use_their_ssh_addresses_if_those_answer():
     assert [each.address for each in (await launch_on(nodes(()))).nodes] == ["198.18.1.1", "198.18.2.1"]
     with pytest.raises(SparkError, match=r"no IPv4 network reaches all the nodes: n1 has 198\.18\.1\.1/24"):
         await find_fabric(nodes(("198.",)))
-
-
-async def test_the_kernel_fault_is_a_warning_only_before_a_launch_on_several_nodes(tmp_path, monkeypatch):
-    broken = spark(
-        tmp_path, monkeypatch, 1, files={"proc/meminfo": f"{MEMINFO}CmaTotal: 0 kB\nCmaFree: 940604 kB"}
-    )
-    healthy = spark(tmp_path, monkeypatch, 2)
-    launch = await launch_on([broken, healthy])
-    (warning,) = launch_hazards(launch, broken.info)
-    assert "kho=off" in warning
-    assert (
-        launch_hazards(launch, healthy.info) == launch_hazards(await launch_on([broken]), broken.info) == []
-    )
-
-
-def test_a_cabled_port_without_an_address_is_reported_with_its_fix(tmp_path, monkeypatch):
-    del fake_gb10(tmp_path, monkeypatch).addresses["enP2p1s0f0np0"]
-    (warning,) = node_hazards(Machine(tmp_path).describe())
-    assert warning.startswith("enP2p1s0f0np0 is cabled but has no address") and "netplan" in warning
-
-
-@pytest.mark.parametrize(
-    ("files", "warnings"),
-    [
-        ({}, ["RemoveIPC"]),
-        ({"etc/systemd/logind.conf": "#RemoveIPC=yes\nKillUserProcesses=yes"}, ["kills", "RemoveIPC"]),
-        (
-            {
-                "etc/systemd/logind.conf": "RemoveIPC=yes",
-                "etc/systemd/logind.conf.d/a.conf": "RemoveIPC = no",
-            },
-            [],
-        ),
-        ({"var/lib/systemd/linger/me": ""}, []),
-    ],
-)
-def test_what_a_logout_would_break_is_reported(tmp_path, monkeypatch, files, warnings):
-    monkeypatch.setattr("os.getuid", lambda: 1000)
-    monkeypatch.setenv("LOGNAME", "me")
-    found = node_hazards(spark(tmp_path, monkeypatch, 1, files={"run/systemd/system/x": "", **files}).info)
-    assert all(word in text and "enable-linger" in text for word, text in zip(warnings, found, strict=True))

@@ -16,11 +16,9 @@ from sparkconsole.cluster.watched import Watched
 from sparkconsole.layout.memory import as_last_good, choose_to_start, last_good_run
 from tests.support.commands import wait_for
 from tests.support.hub import COMMIT, REPO, running_hub
-from tests.support.stand_ins import StandIns
+from tests.support.stand_ins import cluster_of
 from worker.errors import InputError, SparkError
-from worker.protocol import Timing
 
-QUICK = Timing(sample_s=0.2, beat_s=0.1, grace_s=1)
 IMAGE = "acme/engine:latest"
 
 
@@ -31,18 +29,6 @@ class Agreeing(Prompter):
     async def confirm(self, question):
         self.questions.append(question)
         return True
-
-
-@pytest.fixture
-def stand_ins(sandbox, monkeypatch):
-    monkeypatch.setenv("HF_HUB_CACHE", str(sandbox.folder / "hub"))
-    monkeypatch.setenv("XDG_CACHE_HOME", str(sandbox.folder / "cache"))
-    return StandIns(sandbox.folder, monkeypatch)
-
-
-def cluster_of(sandbox, model, engine, *overrides, nodes=2, prompter=None):
-    sandbox.write_layout(model, hosts=["local"] * nodes, top=f'engine = "{engine}"', parallel=f"tp = {nodes}")
-    return Cluster(choose_to_start("tiny", overrides), prompter, QUICK)
 
 
 async def busy_reading(feed):

@@ -17,6 +17,7 @@ class Cpu(TypedDict):
     physical_cores: int | None
     cpu_ghz: float | None
     numa_nodes: int
+    numa_memory_bytes: list[int]
     cpu_flags: list[str]
 
 
@@ -31,8 +32,14 @@ def describe_cpu(root: Path) -> Cpu:
         physical_cores=_physical_cores(root),
         cpu_ghz=_ghz(root, facts),
         numa_nodes=len(nodes) or 1,
+        numa_memory_bytes=[_memory_bytes(path.with_name("meminfo")) for path in sorted(nodes)],
         cpu_flags=list(filter(_EXTENSIONS.match, flags)),
     )
+
+
+def _memory_bytes(meminfo: Path) -> int:
+    total = re.search(r"MemTotal: +(\d+)", read_text(meminfo) or "")
+    return 1024 * int(total[1]) if total else 0
 
 
 def _ghz(root: Path, facts: dict[str, str]) -> float | None:

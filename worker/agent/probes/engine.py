@@ -4,6 +4,7 @@ import http.client
 import json
 from contextlib import suppress
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -55,20 +56,29 @@ class Server:
     def is_healthy(self) -> bool:
         return self.ask("/health", timeout_s=30).status == 200
 
-    def prove(self, model: str) -> None:
+    def prove(self, model: str) -> str | None:
         """A healthy server can still fail at its first step. Two tokens take a prefill and a decode."""
         request = {"model": model, "prompt": "One, two, three,", "max_tokens": 2, "temperature": 0}
         answer = self.ask("/v1/completions", request, timeout_s=None)
         with suppress(LookupError, TypeError):
-            if answer.content["choices"][0]["text"] or answer.content["usage"]["completion_tokens"]:
-                return
+            if (text := answer.content["choices"][0]["text"]) or answer.content["usage"]["completion_tokens"]:
+                return str(text or "")[:100]
         if answer.status in (400, 404, 501):  # An embedding model generates nothing.
             vector = self.ask("/v1/embeddings", {"model": model, "input": "One"}, timeout_s=None)
             if vector.status == 200:
-                return
+                return None
         raise SparkError(
             f"the engine came up, but did not generate a token: {' '.join(answer.text.split())[:300]}"
         )
+
+
+@dataclass(frozen=True)
+class Pulse:
+    """An engine between two readings."""
+
+    is_answering: bool = True
+    requests: int = 0
+    has_moved: bool = False
 
 
 class EngineMeter:
@@ -76,13 +86,18 @@ class EngineMeter:
         self._read_counters = read_counters
         self._server = server
         self._rates: dict[str, Rate] = {}
+        self._counters = Counters()
+        self.pulse = Pulse()
 
     def read(self, now: float) -> EngineSample:
         """A busy server may answer late. That leaves a gap, and the next rate spans it."""
         if (page := self._server.ask("/metrics")).status is None:
+            self.pulse = Pulse(is_answering=False)
             return EngineSample()
         metrics = Metrics(page.text if page.status == 200 else "")
         counters = self._read_counters(metrics, lambda route: self._server.ask(route).content)
+        requests = round((counters.requests_running or 0) + (counters.requests_waiting or 0))
+        self.pulse, self._counters = Pulse(True, requests, _has_moved(self._counters, counters)), counters
 
         def rate(name: str) -> float | None:
             return self._rates.setdefault(name, Rate()).update({name: getattr(counters, name)}, now)
@@ -97,11 +112,18 @@ _GROWING = (
     "drafts",
     "drafted_tokens",
     "accepted_tokens",
+    "preemptions",
 )
 
 
+def _has_moved(before: Counters, now: Counters) -> bool:
+    """vLLM counts a prompt only once it is read, but its cache grows with every step of the reading."""
+    counts = attrgetter("generated_tokens", "prefill_tokens", "decode_tokens_per_s")
+    return counts(before) != counts(now) or (now.kv_used_tokens or 0) > (before.kv_used_tokens or 0)
+
+
 def _sample(counters: Counters, *rates: float | None) -> EngineSample:
-    decode, prefill, steps, drafts, drafted, accepted = rates
+    decode, prefill, steps, drafts, drafted, accepted, preemptions = rates
     per_draft = _ratio(accepted, drafts)
     return EngineSample(
         decode_tokens_per_s=first_known(decode, counters.decode_tokens_per_s),
@@ -115,6 +137,7 @@ def _sample(counters: Counters, *rates: float | None) -> EngineSample:
         kv_is_estimate=counters.kv_is_estimate,
         requests_running=_whole(counters.requests_running),
         requests_waiting=_whole(counters.requests_waiting),
+        preemptions_per_s=preemptions,
     )
 
 

@@ -6,6 +6,10 @@ from typing import Any
 
 import pynvml
 
+# A GPU that spins in a collective reads as fully used, but a GB10 then draws 16 to 27 W, and 45 W at work.
+GB10_WORKING_W = 35
+WORKING_SHARE_OF_LIMIT = 0.35
+
 
 @dataclass(frozen=True)
 class GpuReading:
@@ -31,6 +35,19 @@ class Gpu:
     def __init__(self, handle: Any) -> None:
         self._handle = handle
         self.name = str(_ask(pynvml.nvmlDeviceGetName, handle) or "NVIDIA GPU")
+        limit_mw = _ask(pynvml.nvmlDeviceGetEnforcedPowerLimit, handle)
+        self._working_w = (
+            GB10_WORKING_W if "GB10" in self.name else limit_mw and WORKING_SHARE_OF_LIMIT * limit_mw / 1000
+        )
+
+    def is_working(self, reading: GpuReading) -> bool:
+        if reading.power_w is None or not self._working_w:
+            return reading.percent != 0
+        return bool(reading.power_w >= self._working_w)
+
+    def memory_by_pid(self) -> dict[int, int]:
+        processes = _ask(pynvml.nvmlDeviceGetComputeRunningProcesses, self._handle) or []
+        return {process.pid: process.usedGpuMemory or 0 for process in processes}
 
     def read(self) -> GpuReading:
         # Some GB10 drivers do answer the memory query, with the host's memory, which must not count twice.

@@ -17,10 +17,15 @@ class LogoutPolicy:
     removes_shared_memory: bool = False
 
 
+def starts_user_services(root: Path) -> bool | None:
+    """At boot, that is: without lingering they start only at a login."""
+    if not (root / "run/systemd/system").is_dir():
+        return None
+    return (root / "var/lib/systemd/linger" / getpass.getuser()).exists()
+
+
 def read_logout_policy(root: Path) -> LogoutPolicy:
-    if os.getuid() < FIRST_REGULAR_UID or not (root / "run/systemd/system").is_dir():
-        return LogoutPolicy()
-    if (root / "var/lib/systemd/linger" / getpass.getuser()).exists():
+    if os.getuid() < FIRST_REGULAR_UID or starts_user_services(root) is not False:
         return LogoutPolicy()
     settings = {"RemoveIPC": "yes", "KillUserProcesses": "no"}
     drop_ins = [

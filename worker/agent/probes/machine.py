@@ -5,6 +5,7 @@ import platform
 import socket
 import statistics
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TypeVar
@@ -13,9 +14,9 @@ import psutil
 
 from worker.agent.probes import memory
 from worker.agent.probes.cpu import describe_cpu
-from worker.agent.probes.files import read_int
-from worker.agent.probes.gpu import driver_version, find_gpus
-from worker.agent.probes.logind import read_logout_policy
+from worker.agent.probes.files import read_int, read_text
+from worker.agent.probes.gpu import Gpu, driver_version, find_gpus
+from worker.agent.probes.logind import read_logout_policy, starts_user_services
 from worker.agent.probes.network import LinkMeter, find_interfaces
 from worker.agent.probes.power import PowerMeter
 from worker.folders import machine_key
@@ -28,6 +29,7 @@ class Machine:
     def __init__(self, root: Path = Path("/")) -> None:
         self._root = root
         self._gpus = find_gpus()
+        self.has_a_working_gpu = False  # as of the last sample
         self._power = PowerMeter(root)
         # Until a launch names its own: whatever a server that is only watched may be using.
         physical = [
@@ -44,6 +46,10 @@ class Machine:
         versions = {
             "kernel": platform.release(),
             "driver": driver_version(),
+            "firmware": read_text(self._root / "sys/class/dmi/id/bios_version"),
+            "adapter firmware": next(
+                map(read_text, sorted(self._root.glob("sys/class/infiniband/*/fw_ver"))), None
+            ),
             "Python": platform.python_version(),
         }
         return NodeInfo(
@@ -60,7 +66,21 @@ class Machine:
             has_broken_rdma_kernel=meminfo.get("CmaFree", 0) > meminfo.get("CmaTotal", 0),
             logout_kills_processes=logout.kills_processes,
             logout_removes_shared_memory=logout.removes_shared_memory,
+            starts_user_services=starts_user_services(self._root),
         )
+
+    def gpu_available_bytes(self) -> int | None:
+        readings = [gpu.read() for gpu in self._gpus]
+        return _combine(
+            min,
+            (
+                each.memory_total_bytes and each.memory_total_bytes - (each.memory_used_bytes or 0)
+                for each in readings
+            ),
+        )
+
+    def gpu_memory_by_pid(self) -> Counter[int]:
+        return sum((Counter(gpu.memory_by_pid()) for gpu in self._gpus), Counter())
 
     def begin_launch(self, interfaces: list[Interface]) -> None:
         self._energy_j = 0.0
@@ -69,6 +89,7 @@ class Machine:
     def sample(self) -> Sample:
         now = time.monotonic()
         gpus = [gpu.read() for gpu in self._gpus]
+        self.has_a_working_gpu = any(map(Gpu.is_working, self._gpus, gpus))
         power_w, power_covers = self._power.read(gpus, now)
         self._energy_j += (power_w or 0) * (now - self._sampled_at)
         self._sampled_at = now
@@ -89,6 +110,9 @@ class Machine:
             gpu_memory_total_bytes=_combine(sum, (gpu.memory_total_bytes for gpu in gpus)),
             link_tx_bits_per_s=traffic.tx_bits_per_s,
             link_rx_bits_per_s=traffic.rx_bits_per_s,
+            rdma_tx_bits_per_s=traffic.rdma_tx_bits_per_s,
+            other_interface=traffic.other_interface,
+            other_tx_bits_per_s=traffic.other_tx_bits_per_s,
             pcie_tx_bytes_per_s=_combine(sum, (gpu.pcie_tx_bytes_per_s for gpu in gpus)),
             pcie_rx_bytes_per_s=_combine(sum, (gpu.pcie_rx_bytes_per_s for gpu in gpus)),
             energy_j=None if power_w is None else self._energy_j,

@@ -24,3 +24,8 @@ def used_and_total(root: Path) -> tuple[int, int]:
         return memory.total - memory.available, memory.total
     available = info["MemAvailable"] + info.get("HugePages_Free", 0) * info.get("Hugepagesize", 0)
     return info["MemTotal"] - available, info["MemTotal"]
+
+
+def available_bytes(root: Path = Path("/")) -> int:
+    used, total = used_and_total(root)
+    return total - used

@@ -1,6 +1,7 @@
 """Network interfaces, their RDMA devices, and the bytes that cross them."""
 
 import ipaddress
+import re
 import socket
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,7 @@ from worker.agent.probes.rates import Rate
 from worker.protocol import Interface
 
 RDMA_WORD_BYTES = 4
+ESTABLISHED = "01"
 
 
 def find_interfaces(root: Path) -> list[Interface]:
@@ -38,10 +40,28 @@ def find_interfaces(root: Path) -> list[Interface]:
                 is_wireless=(folder / "wireless").exists(),
                 rdma_device=rdma.name if rdma else None,
                 gid_index=_gid_index(rdma, address.ip) if rdma and address else None,
+                pcie_lanes=read_int(folder / "device/current_link_width"),
+                pcie_transfers_per_s=_transfers_per_s(folder / "device/current_link_speed"),
             )
             for address in own or [None]
         ]
     return interfaces
+
+
+def dead_link(interfaces: list[Interface], root: Path = Path("/")) -> str | None:
+    states = {each.name: read_text(root / "sys/class/net" / each.name / "operstate") for each in interfaces}
+    return next((name for name, state in states.items() if state in ("down", "lowerlayerdown")), None)
+
+
+def clients_of(port: int) -> set[str]:
+    """The far ends of the connections to a port. psutil would look through every process's files."""
+    tables = (read_text(Path("/proc/net", name)) or "" for name in ("tcp", "tcp6"))
+    return {far for table in tables for far in re.findall(f":{port:04X} (\\S+) {ESTABLISHED} ", table)}
+
+
+def _transfers_per_s(path: Path) -> float | None:
+    speed = re.match(r"(\d+(?:\.\d+)?) GT/s", read_text(path) or "")
+    return 1e9 * float(speed[1]) if speed else None
 
 
 def _gid_index(device: Path, address: ipaddress.IPv4Address) -> int | None:
@@ -58,6 +78,9 @@ def _gid_index(device: Path, address: ipaddress.IPv4Address) -> int | None:
 class Traffic:
     tx_bits_per_s: float | None = None
     rx_bits_per_s: float | None = None
+    rdma_tx_bits_per_s: float | None = None
+    other_interface: str | None = None
+    other_tx_bits_per_s: float | None = None
 
 
 class LinkMeter:
@@ -70,18 +93,30 @@ class LinkMeter:
             for interface in interfaces
             if interface.rdma_device
         }
-        self._sent, self._received = Rate(), Rate()
+        self._sent, self._received, self._rdma_sent = Rate(), Rate(), Rate()
+        self._others = {
+            each.name: Rate() for each in find_interfaces(root) if each.name not in {"lo", *self._names}
+        }
 
     def read(self, now: float) -> Traffic:
         kernel = psutil.net_io_counters(pernic=True, nowrap=False)
         own = {name: kernel[name] for name in self._names & kernel.keys()}
-        sent = {name: 8 * counts.bytes_sent for name, counts in own.items()} | self._rdma_bits(
-            "port_xmit_data"
+        rdma_sent, rdma_received = self._rdma_bits("port_xmit_data"), self._rdma_bits("port_rcv_data")
+        sent = {name: 8 * counts.bytes_sent for name, counts in own.items()} | rdma_sent
+        received = {name: 8 * counts.bytes_recv for name, counts in own.items()} | rdma_received
+        others = {
+            name: rate.update({name: 8 * kernel[name].bytes_sent}, now)
+            for name, rate in self._others.items()
+            if name in kernel
+        }
+        busiest = max(filter(others.get, others), key=lambda name: others[name] or 0, default=None)
+        return Traffic(
+            tx_bits_per_s=self._sent.update(sent, now),
+            rx_bits_per_s=self._received.update(received, now),
+            rdma_tx_bits_per_s=self._rdma_sent.update(rdma_sent, now),
+            other_interface=busiest,
+            other_tx_bits_per_s=others[busiest] if busiest else None,
         )
-        received = {name: 8 * counts.bytes_recv for name, counts in own.items()} | self._rdma_bits(
-            "port_rcv_data"
-        )
-        return Traffic(self._sent.update(sent, now), self._received.update(received, now))
 
     def _rdma_bits(self, counter: str) -> dict[str, int]:
         words = {str(folder): read_int(folder / counter) for folder in self._rdma_counters}

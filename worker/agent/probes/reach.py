@@ -1,14 +1,30 @@
 """Whether a peer's address leads anywhere. Sharing a subnet does not prove that there is a cable."""
 
 import asyncio
+import socket
+import sys
+
+from worker.protocol import Address
 
 DISCARD_PORT = 9
 TIMEOUT_S = 1.5
+# Linux's IP_MTU_DISCOVER and IP_PMTUDISC_DO, which Python does not name.
+DO_NOT_FRAGMENT = (socket.IPPROTO_IP, 10, 2)
+HEADER_BYTES = 28
 
 
 async def reachable(addresses: list[str]) -> list[str]:
     answers = await asyncio.gather(*map(_answers, addresses))
     return [address for address, answer in zip(addresses, answers, strict=True) if answer]
+
+
+async def accepts(address: Address) -> bool:
+    try:
+        _, writer = await asyncio.wait_for(asyncio.open_connection(address.host, address.port), 5)
+    except OSError:
+        return False
+    writer.close()
+    return True
 
 
 async def _answers(address: str) -> bool:
@@ -19,3 +35,30 @@ async def _answers(address: str) -> bool:
         return isinstance(error, ConnectionRefusedError)
     writer.close()
     return True
+
+
+async def dropping_large_packets(packet_bytes: dict[str, int]) -> list[str]:
+    """Where a small packet arrives and a large one does not, as behind a switch without jumbo frames."""
+
+    def drops(address: str, size: int) -> bool:
+        return sys.platform == "linux" and not _arrives(address, size) and _arrives(address, HEADER_BYTES)
+
+    answers = await asyncio.gather(*(asyncio.to_thread(drops, *each) for each in packet_bytes.items()))
+    return [address for address, answer in zip(packet_bytes, answers, strict=True) if answer]
+
+
+def _arrives(address: str, size: int) -> bool:
+    """Again a refusal is the answer. A kernel sends only one of those a second, so it is tried for longer."""
+    with socket.socket(type=socket.SOCK_DGRAM) as probe:
+        probe.setsockopt(*DO_NOT_FRAGMENT)
+        probe.settimeout(TIMEOUT_S / 4)
+        for _ in range(4):
+            try:
+                probe.connect((address, DISCARD_PORT))
+                probe.send(bytes(min(max(size, HEADER_BYTES), 2**16 - 1) - HEADER_BYTES))
+                probe.recv(1)
+            except TimeoutError:
+                continue
+            except OSError as error:
+                return isinstance(error, ConnectionRefusedError)
+    return False

@@ -1,0 +1,65 @@
+"""`doctor`."""
+
+import shutil
+import sys
+import textwrap
+from pathlib import Path
+
+import typer
+
+from sparkconsole.cli.terminal import Terminal, print_json, require_free, run, tell
+from sparkconsole.cluster.cluster import Cluster
+from sparkconsole.cluster.doctoring import examine
+from sparkconsole.cluster.sharing import bundle_name, write_bundle
+from sparkconsole.doctor.case import listed
+from sparkconsole.doctor.report import MARKS, Report
+from sparkconsole.layout.memory import choose_for_console
+from sparkconsole.text import printable
+
+
+def doctor(
+    layout: str | None,
+    overrides: list[str] | None,
+    is_active: bool,
+    wants_bundle: bool,
+    output: Path | None,
+    as_json: bool,
+    yes: bool,
+) -> None:
+    choice = choose_for_console(layout, overrides)
+    if path := output or (Path(bundle_name()) if wants_bundle else None):
+        require_free(path, yes)
+
+    async def work() -> Report:
+        async with Cluster(choice, terminal := Terminal(yes)) as cluster:
+            report = await terminal.showing(cluster.progress, examine(cluster, is_active))
+            if as_json:
+                print_json(report.as_json())
+            else:
+                _print_report(report)
+            if path:
+                await write_bundle(cluster, report, path)
+                tell(f"Saved {path}. Keys and tokens are removed; host names, addresses and paths are not.")
+            return report
+
+    if run(work()).has_errors:
+        raise typer.Exit(1)
+
+
+def _print_report(report: Report) -> None:
+    _say(f"{report.layout} on {listed(report.hosts)}: {report.summary}")
+    for finding in report.worst_first:
+        _say(f"\n{MARKS[finding.severity]} {finding.severity} · {finding.check} · {finding.host}")
+        _say(finding.evidence, "  ")
+        _say(f"Fix: {finding.fix}", "  ")
+    print()
+    for line in report.details():
+        _say(line)
+
+
+def _say(text: str, indent: str = "") -> None:
+    width = shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize
+    for line in printable(text).split("\n"):
+        print(
+            textwrap.fill(line, width, initial_indent=indent, subsequent_indent="  ", break_on_hyphens=False)
+        )

@@ -1,0 +1,122 @@
+"""`doctor`: every check that applies to a layout as it now is."""
+
+import asyncio
+from contextlib import suppress
+from dataclasses import replace
+
+from sparkconsole.cluster.cluster import Cluster
+from sparkconsole.cluster.describing import describe_launch
+from sparkconsole.cluster.examining import take_case
+from sparkconsole.cluster.measuring import Measurer
+from sparkconsole.cluster.node import Node
+from sparkconsole.cluster.provisioning import Provisioner
+from sparkconsole.cluster.reading import Reading
+from sparkconsole.doctor.active import ACTIVE, Measurements
+from sparkconsole.doctor.case import Case, error, run_checks, warning
+from sparkconsole.doctor.expectation import setup_on
+from sparkconsole.doctor.live import LIVE
+from sparkconsole.doctor.quick import QUICK
+from sparkconsole.doctor.report import Report
+from worker.drivers import driver_for
+from worker.errors import SparkError
+from worker.protocol import Finding
+
+
+async def examine(cluster: Cluster, is_active: bool = False, leaves_agents: bool = False) -> Report:
+    """It starts an agent where there is none, and changes nothing else."""
+    cluster.check_startable()
+    await cluster.refresh()
+    had_none = [node for node in cluster.nodes if not (node.greeting or node.error)]
+    try:
+        await _start_agents(cluster)
+        case = await _case(cluster)
+        measured = await _measure(cluster, case) if is_active else None
+        await cluster.consult_plan()
+        reading = cluster.diagnosed(cluster.reading())
+    finally:
+        if not leaves_agents:
+            await asyncio.shield(asyncio.gather(*map(_retire, had_none)))
+    live = [check.name for check in LIVE] if reading.state == "serving" else []
+    findings = [
+        *_of_the_launch(reading),
+        *run_checks(QUICK, case),
+        *(each for each in reading.findings if each.check in live),
+    ]
+    return Report(
+        layout=cluster.choice.name,
+        hosts=[node.name for node in cluster.nodes],
+        checks=[
+            *(check.name for check in QUICK if case.nodes),
+            *live,
+            *(check.name for check in ACTIVE if measured),
+        ],
+        findings=findings + (run_checks(ACTIVE, measured) if measured else []),
+        networks=case.networks,
+        fabric=str(case.fabric) if case.fabric and len(case.machines) > 1 else None,
+        measurements=measured,
+        infos={node.name: node.info for node in case.nodes},
+    )
+
+
+async def _start_agents(cluster: Cluster) -> None:
+    """A node that cannot have one is a finding, and the others are still checked."""
+    readable = [node for node in cluster.nodes if not node.error]
+    try:
+        await Provisioner(cluster.nodes).start_agents(readable)
+    except SparkError as trouble:
+        for node in (node for node in readable if not node.greeting):
+            own = (
+                line.partition(", ")[2]
+                for line in str(trouble).splitlines()
+                if line.startswith(f"{node.name}, ")
+            )
+            node.error = SparkError(next(own, str(trouble)))
+
+
+async def _case(cluster: Cluster) -> Case:
+    case = await take_case(cluster.choice, cluster.nodes, cluster.timing)
+    copies = (each for node in case.nodes if node.supplies for each in node.supplies["models"].values())
+    if case.unreachable or not any(each["missing"] for each in copies):
+        return case
+    setup = await asyncio.to_thread(setup_on, cluster.choice, cluster.nodes.hardware(), asks_the_hub=True)
+    return replace(case, model_bytes=setup.model.size_bytes if setup else None)
+
+
+async def _measure(cluster: Cluster, case: Case) -> Measurements | None:
+    """None where a quick check already says why nothing can be measured."""
+    if busy := next((node for node in case.nodes if node.launch), None):
+        assert busy.launch
+        raise SparkError(
+            f"the active checks need idle nodes, and {busy.name} is running {busy.launch.name}",
+            f"`sparkconsole down {busy.launch.name}` stops it",
+        )
+    if case.unreachable or not case.fabric or not all(node.inspection for node in case.nodes):
+        return None
+    nodes, layout = cluster.nodes, case.layout
+    image = case.image if driver_for(layout).uses_torch else None
+    pythons = [node.python for node in nodes] if image else await Provisioner(nodes).torch_pythons(layout)
+    await Provisioner(nodes).start_agents()  # Again, since an agent that is kept waiting exits.
+    launch = describe_launch(cluster.choice, nodes, case.fabric, pythons, cluster.timing)
+    return await Measurer(launch.model_copy(update={"image": image}), nodes.all, case).measure(case.fabric)
+
+
+def _of_the_launch(reading: Reading) -> list[Finding]:
+    """A failure is of the past, and keeps nothing from starting."""
+    launch, fix = (
+        reading.launch,
+        "`sparkconsole logs` has its last words, and `sparkconsole replay` its last minutes",
+    )
+    if not launch or not (trouble := launch.suspicion or reading.failure):
+        return []
+    finding = (
+        error(trouble.node, trouble.message, fix)
+        if launch.suspicion
+        else warning(trouble.node, f"the last run failed: {trouble.message}", fix)
+    )
+    return [finding.model_copy(update={"check": "launch"})]
+
+
+async def _retire(node: Node) -> None:
+    with suppress(SparkError):
+        if node.greeting and not (node.live_launch or node.live_pull):
+            await node.retire_agent(forget=False)

@@ -1,0 +1,72 @@
+"""Asking the nodes what the quick checks need to know."""
+
+import asyncio
+import time
+from contextlib import suppress
+from dataclasses import replace
+
+from sparkconsole.cluster.fabric import fabric_among, probe_networks
+from sparkconsole.cluster.node import Node
+from sparkconsole.cluster.nodes import Nodes
+from sparkconsole.doctor.case import Case, Patient
+from sparkconsole.layout.hosts import LOCAL
+from sparkconsole.layout.memory import Choice, last_good_run
+from worker.bootstrap import supplies
+from worker.drivers import driver_for
+from worker.drivers.launching import image_for, listening_host
+from worker.errors import SparkError
+from worker.protocol import Inspect, Inspection, Timing
+from worker.spec.layout import Layout
+
+INSPECTION_TIMEOUT_S = 30
+
+
+async def take_case(choice: Choice, nodes: Nodes, timing: Timing) -> Case:
+    """Of the nodes that have an agent. The others count as unreachable."""
+    layout, present = choice.layout, [node for node in nodes if node.greeting and not node.error]
+    image = image_for(layout, is_gb10=bool(present) and all(node.info.is_gb10 for node in present))
+
+    async def examine(node: Node) -> Patient:
+        with node.doing("checking"):
+            return await _examine(node, nodes.all.index(node), layout, image, timing)
+
+    patients = await asyncio.gather(*map(examine, present))
+    networks = await probe_networks(present) if present else []
+    good = last_good_run(choice.name)
+    return Case(
+        layout=layout,
+        nodes=patients,
+        unreachable={
+            node.name: str(node.error or "it has no agent") for node in nodes if node not in present
+        },
+        networks=networks,
+        fabric=fabric_among(networks, present),
+        image=image,
+        good_versions=good.node_versions if good else {},
+    )
+
+
+async def _examine(node: Node, index: int, layout: Layout, image: str | None, timing: Timing) -> Patient:
+    patient, driver = Patient(node.name, node.info, index, node.live_launch), driver_for(layout)
+    host = listening_host(layout, head_is_remote=layout.cluster.hosts[0] != LOCAL)
+    with suppress(SparkError):  # A busy agent of another version cannot say.
+        request = Inspect(layout=layout, index=index, image=image, endpoint_host=host)
+        seen = await node.ask(request, Inspection, INSPECTION_TIMEOUT_S)
+        patient = replace(patient, inspection=seen, clock_error_s=seen.now - time.time())
+    if node.slot:  # Its machine's first node has the same disks.
+        return patient
+    if image:
+        patient = replace(patient, docker=await node.remote.call(supplies.look_at_docker))
+    models = [] if index and driver.only_the_head_loads else list(driver.models(layout).values())
+    variables = {
+        name: value for name, value in layout.runtime.env.items() if not image or name.startswith("HF_")
+    }
+    try:
+        async with asyncio.timeout(timing.storage_s):
+            return replace(
+                patient, supplies=await node.remote.call(supplies.look, variables, models, node.slot)
+            )
+    except TimeoutError:
+        return replace(patient, storage_trouble=f"reading its models has hung for {timing.storage_s:g} s")
+    except SparkError as error:
+        return replace(patient, storage_trouble=f"its models cannot be read: {error}")

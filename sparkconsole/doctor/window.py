@@ -1,0 +1,75 @@
+"""The last seconds of a running server, as the live checks see them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from statistics import median
+
+from worker.protocol import EngineSample, LaunchStatus, NodeInfo, Sample
+
+WINDOW_S = 10
+# Fewer readings than this are a blip.
+LEAST_READINGS = 5
+
+Second = tuple[Sample | None, Sequence[Sample | None]]  # the server's sample, and each node's
+
+
+@dataclass(frozen=True)
+class Expected:
+    tokens_per_s: float
+    break_even_tokens_per_step: float  # below this, drafting costs more than it brings
+    bottleneck: str
+
+
+# From streams, tokens of context in each, and tokens a step.
+Expectation = Callable[[int, int, float | None], Expected]
+
+
+@dataclass(frozen=True)
+class Window:
+    hosts: Sequence[str]
+    infos: Sequence[NodeInfo | None]
+    seconds: Sequence[Second]
+    launch: LaunchStatus | None = None
+    expectation: Expectation | None = None
+    at: float = 0
+
+    @property
+    def head(self) -> str:
+        return self.hosts[0] if self.hosts else "the server"
+
+    @cached_property
+    def machines(self) -> list[int]:
+        """The index of one node on each."""
+        keys = [info.machine if info else host for host, info in zip(self.hosts, self.infos, strict=True)]
+        return [index for index, key in enumerate(keys) if keys.index(key) == index]
+
+    @cached_property
+    def engine(self) -> list[EngineSample]:
+        return [server.engine for server, _ in self.seconds if server]
+
+    @cached_property
+    def under_load(self) -> list[Second]:
+        return [
+            (server, nodes)
+            for server, nodes in self.seconds
+            if server and (server.engine.decode_tokens_per_s or server.engine.prefill_tokens_per_s)
+        ]
+
+    def samples(self, index: int, is_under_load: bool = False) -> list[Sample]:
+        return [
+            own for _, nodes in (self.under_load if is_under_load else self.seconds) if (own := nodes[index])
+        ]
+
+    def typical(self, metric: str, is_under_load: bool = True) -> dict[int, float]:
+        """By node, for those with enough readings."""
+        values = {index: typical_of(self.samples(index, is_under_load), metric) for index in self.machines}
+        return {index: value for index, value in values.items() if value is not None}
+
+    def is_gb10(self, index: int) -> bool:
+        return bool((info := self.infos[index]) and info.is_gb10)
+
+
+def typical_of(samples: Sequence[Sample | EngineSample], metric: str) -> float | None:
+    values = [value for sample in samples if (value := getattr(sample, metric)) is not None]
+    return median(values) if len(values) >= LEAST_READINGS else None

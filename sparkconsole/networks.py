@@ -1,0 +1,121 @@
+"""The networks that nodes share, and those that a launch uses: a cable, a switch or a mesh."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from sparkconsole.units import scaled
+from worker.protocol import Interface, LaunchNode
+
+SLOW_BITS_PER_S = 10e9
+ROUTED = "the addresses that SSH uses"
+LOOPBACK = "loopback"
+
+Pair = tuple[str, str]  # of nodes: from, and to
+
+
+@dataclass(frozen=True)
+class Network:
+    name: str
+    members: dict[str, Interface]  # by node
+    carries_ssh: bool = False
+    unreached: list[Pair] = field(default_factory=list)
+    drops_large_packets: list[Pair] = field(default_factory=list)
+
+    @property
+    def bits_per_s(self) -> float | None:
+        return min(member.bits_per_s or 0 for member in self.members.values()) or None
+
+    @property
+    def is_wireless(self) -> bool:
+        return any(member.is_wireless for member in self.members.values())
+
+    @property
+    def has_rdma(self) -> bool:
+        return all(member.rdma_device for member in self.members.values())
+
+    @property
+    def mtu(self) -> int:
+        return min(member.mtu for member in self.members.values())
+
+    @property
+    def merit(self) -> tuple[object, ...]:
+        """Of two that are as fast, the one with jumbo frames or without the user's traffic is the fabric."""
+        return not self.is_wireless, self.has_rdma, self.bits_per_s or 0, self.mtu, not self.carries_ssh
+
+    @property
+    def ring(self) -> list[Pair]:
+        """Each member with the next, going round. It crosses every cable in both directions."""
+        names = list(self.members)
+        pairs = zip(names, [*names[1:], names[0]], strict=True)
+        return [(own, other) for own, other in pairs if self.members[own].ip != self.members[other].ip]
+
+
+@dataclass(frozen=True)
+class Fabric:
+    common: Network  # reaches every node
+    others: list[Network] = field(default_factory=list)
+    has_idle_rdma: bool = False
+
+    @property
+    def rdma(self) -> list[Network]:
+        networks = [network for network in (self.common, *self.others) if network.has_rdma]
+        covered = {name for network in networks for name in network.members}
+        return networks if covered == self.common.members.keys() else []
+
+    @property
+    def in_use(self) -> list[Network]:
+        return [self.common, *(network for network in self.rdma if network is not self.common)]
+
+    @property
+    def is_mesh(self) -> bool:
+        return bool(self.rdma) and not self.common.has_rdma
+
+    @property
+    def bits_per_s(self) -> float | None:
+        return (self.rdma or [self.common])[0].bits_per_s
+
+    @property
+    def is_slow(self) -> bool:
+        if self.rdma:
+            return False
+        return (
+            self.has_idle_rdma
+            or self.common.is_wireless
+            or (self.bits_per_s or SLOW_BITS_PER_S) < SLOW_BITS_PER_S
+        )
+
+    def __str__(self) -> str:
+        where = f"a mesh of {len(self.rdma)} subnets" if self.is_mesh else self.common.name
+        traits = [scaled(self.bits_per_s, "b/s") if self.bits_per_s else "unknown speed"]
+        traits.append("RDMA" if self.rdma else "Wi-Fi" if self.common.is_wireless else "TCP")
+        return f"{where} ({', '.join(traits)})"
+
+    def place(self, name: str, python: str) -> LaunchNode:
+        faster = [
+            network
+            for network in self.others
+            if name in network.members and network.merit > self.common.merit
+        ]
+        direct = {
+            peer: str(network.members[name].ip)
+            for network in sorted(faster, key=lambda network: network.merit)
+            for peer in network.members
+            if peer != name
+        }
+        return LaunchNode(
+            name=name,
+            address=str(self.common.members[name].ip),
+            python=python,
+            direct_addresses=direct,
+            rdma_networks=[network.name for network in self.rdma if name in network.members],
+        )
+
+
+def choose_fabric(networks: Sequence[Network], node_count: int, has_idle_rdma: bool) -> Fabric | None:
+    """None unless some network reaches every node."""
+    working = [network for network in networks if not network.unreached]
+    if not (complete := [network for network in working if len(network.members) == node_count]):
+        return None
+    common = max(complete, key=lambda network: (network.name != ROUTED, network.merit))
+    others = [network for network in working if network is not common and network.name != ROUTED]
+    return Fabric(common, others, has_idle_rdma)

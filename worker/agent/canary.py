@@ -1,0 +1,33 @@
+"""A request of the agent's own, for engines that never count one that arrives after they have hung."""
+
+import asyncio
+from contextlib import suppress
+from dataclasses import replace
+
+from worker.agent.probes.engine import Pulse, Server
+from worker.agent.probes.network import clients_of
+from worker.errors import SparkError
+
+
+class Canary:
+    """It is sent only when a client stays connected to an engine that claims to be idle, once per client."""
+
+    def __init__(self, server: Server, model: str, port: int, interval_s: float) -> None:
+        self._server, self._model, self._port, self._interval_s = server, model, port, interval_s
+        self._is_out = self._was_busy = False
+
+    def amended(self, pulse: Pulse) -> Pulse:
+        self._was_busy |= bool(pulse.requests or pulse.has_moved)
+        return replace(pulse, requests=pulse.requests + self._is_out)
+
+    async def run(self) -> None:
+        before, vouched_for = set[str](), set[str]()
+        while True:
+            await asyncio.sleep(self._interval_s)
+            clients = set() if self._was_busy else clients_of(self._port)
+            lingering, before, self._was_busy = clients & before, clients, False
+            if lingering - vouched_for:
+                vouched_for, self._is_out = lingering, True
+                with suppress(SparkError):  # A refusal shows life too.
+                    await asyncio.to_thread(self._server.prove, self._model)
+                self._is_out = False

@@ -1,0 +1,82 @@
+"""The memory guard. A GB10 that runs out of memory freezes, and no cgroup sees what CUDA takes."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from worker.spec.layout import Layout
+
+GIB = 2**30
+# What an engine takes beside its fraction: its processes, CUDA contexts, graphs and NCCL's buffers.
+OVERHEAD_BYTES = 10 * GIB
+# A runaway allocation has taken 21 GiB in 1.5 s.
+FASTEST_BYTES_PER_S = 20 * GIB
+LEAST_FALL_BYTES = 2 * GIB
+# Past the budget, a fall is fatal if it would use up the rest within this long.
+HORIZON_S = 4
+SHORTEST_PAUSE_S, LONGEST_PAUSE_S = 0.04, 1.0
+
+
+@dataclass(frozen=True)
+class Budget:
+    """Both are amounts of available memory."""
+
+    line_bytes: float  # what is left once the engine has all that it may take
+    floor_bytes: float
+
+    @classmethod
+    def of(cls, layout: Layout, available_bytes: int, unified_bytes: int | None) -> "Budget":
+        """Only of unified memory does an engine take a known share."""
+        floor = layout.serve.memory_floor_gib * GIB
+        if not unified_bytes:
+            return cls(floor, floor)
+        return cls(
+            max(floor, available_bytes - layout.memory_fraction * unified_bytes - OVERHEAD_BYTES), floor
+        )
+
+
+class MemoryGuard:
+    def __init__(self, budget: Budget) -> None:
+        self._budget = budget
+        self._recent: deque[tuple[float, float]] = deque(maxlen=round(1 / SHORTEST_PAUSE_S))
+
+    def judge(self, now: float, available: float) -> str | None:
+        """Why the engine must go, if it must."""
+        left = f"{available / GIB:.1f} GiB of memory was left"
+        if available < self._budget.floor_bytes:
+            return f"{left}, less than serve.memory_floor_gib"
+        for then, before in reversed(self._recent) if available < self._budget.line_bytes else ():
+            fall, elapsed = before - available, now - then
+            if fall >= LEAST_FALL_BYTES and available * elapsed < HORIZON_S * fall:
+                return f"{left}, past the launch's budget and falling by {fall / elapsed / GIB:.0f} GiB/s"
+        self._recent.append((now, available))
+        return None
+
+    def pause_s(self, available: float) -> float:
+        """Even the fastest fall cannot reach the line sooner."""
+        reaches_line_s = (available - self._budget.line_bytes) / FASTEST_BYTES_PER_S
+        return min(max(reaches_line_s, SHORTEST_PAUSE_S), LONGEST_PAUSE_S)
+
+
+@contextmanager
+def guarding(
+    budget: Budget, read_available: Callable[[], float], act: Callable[[str], None]
+) -> Iterator[None]:
+    """On a thread of its own, so that nothing else that the agent waits for can delay it."""
+    guard, is_over = MemoryGuard(budget), threading.Event()
+
+    def watch() -> None:
+        while not (reason := guard.judge(time.monotonic(), available := read_available())):
+            if is_over.wait(guard.pause_s(available)):
+                return
+        act(reason)
+
+    if budget.floor_bytes:  # Without one, the guard is off.
+        threading.Thread(target=watch, daemon=True, name="memory guard").start()
+    try:
+        yield
+    finally:
+        is_over.set()

@@ -1,0 +1,43 @@
+"""What an agent tells the doctor. It only looks."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+
+from worker.agent.probes import holders
+from worker.agent.probes.machine import Machine
+from worker.agent.probes.memory import available_bytes
+from worker.drivers.launching import check_programs
+from worker.errors import InputError, SparkError
+from worker.ports import free_port, require_free
+from worker.protocol import Inspect, Inspection, Obstacle
+
+
+def inspect(request: Inspect, machine: Machine, slot: int) -> Inspection:
+    serve, gpu_memory = request.layout.serve, machine.gpu_memory_by_pid()
+    ports = {} if request.index else {"serve.port": serve.port}
+    if serve.metrics_port:
+        ports["serve.metrics_port"] = min(serve.metrics_port + slot, 65535)
+
+    return Inspection(
+        available_bytes=available_bytes(),
+        gpu_available_bytes=machine.gpu_available_bytes(),
+        largest=holders.largest(gpu_memory),
+        stray_engines=holders.stray_engines(gpu_memory),
+        ports=[
+            obstacle
+            for key in ports
+            for obstacle in _obstacles(partial(require_free, request.endpoint_host, ports[key], key))
+        ],
+        programs=[] if request.image else _obstacles(partial(check_programs, request.layout, request.index)),
+        free_port=free_port("127.0.0.1"),
+        now=time.time(),  # Last, so that only the answer's way lies between it and the console's clock.
+    )
+
+
+def _obstacles(attempt: Callable[[], None]) -> list[Obstacle]:
+    try:
+        attempt()
+    except SparkError as error:
+        return [Obstacle(cause=error.cause, fix=error.fix, is_input=isinstance(error, InputError))]
+    return []

@@ -1,0 +1,46 @@
+"""The processes that hold a node's memory, and the engines among them that no agent runs."""
+
+import re
+from collections import Counter
+from contextlib import suppress
+
+import psutil
+
+from worker.protocol import Holder
+
+MOST = 3
+_ENGINE = re.compile(
+    r"(\S*python[\d.]* +(-\w +)*)?(\S*/)?"
+    r"(vllm serve|sglang serve|vllm\.entry|sglang\.launch|worker\.engine|llama-server|(ggml-)?rpc-server"
+    r"|raylet|VLLM::|sglang::)"
+)
+
+
+def largest(gpu_memory: Counter[int]) -> list[Holder]:
+    holders = [_holder(process, gpu_memory) for process in psutil.process_iter(["name", "memory_info"])]
+    return sorted(holders, key=lambda holder: -holder.memory_bytes)[:MOST]
+
+
+def stray_engines(gpu_memory: Counter[int]) -> list[Holder]:
+    """Of each tree of processes, the top."""
+    strays = []
+    for process in psutil.process_iter(["name", "memory_info"]):
+        with suppress(psutil.Error):
+            if _ENGINE.match(_command(process)) and not any(map(_is_in_charge, process.parents())):
+                strays.append(_holder(process, gpu_memory))
+    return strays[: 4 * MOST]
+
+
+def _is_in_charge(process: psutil.Process) -> bool:
+    return bool(_ENGINE.match(command := _command(process))) or "-m worker.agent" in command
+
+
+def _command(process: psutil.Process) -> str:
+    return " ".join(process.cmdline()[:6])[:1000]
+
+
+def _holder(process: psutil.Process, gpu_memory: Counter[int]) -> Holder:
+    resident = memory.rss if (memory := process.info["memory_info"]) else 0
+    return Holder(
+        pid=process.pid, name=process.info["name"] or "?", memory_bytes=resident + gpu_memory[process.pid]
+    )

@@ -1,0 +1,75 @@
+"""An engine's processes, as the kernel sees them: at work, stopped, or gone."""
+
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+
+import psutil
+
+from worker.agent.probes.activity import COMPILERS
+from worker.agent.probes.rates import Rate
+
+STOPPED = (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+
+
+@dataclass(frozen=True)
+class RankReading:
+    busy_cores: float = 0
+    is_compiling: bool = False
+    stopped: str | None = None
+
+
+@dataclass
+class _Watched:
+    process: psutil.Process
+    label: str
+    is_rank: bool
+    is_compiler: bool
+    cpu: Rate
+
+
+class Ranks:
+    """An engine's main process may outlive a rank, and answer `/health` all the while."""
+
+    def __init__(self, titles: str | None) -> None:
+        self._titles = titles
+        self._watched: dict[int, _Watched] = {}
+
+    def follow(self, pids: list[int]) -> None:
+        """A rank stays among them even when it is gone."""
+        watched = {pid: each for pid, each in self._watched.items() if each.is_rank or pid in pids}
+        for pid in set(pids) - set(watched):
+            with suppress(psutil.Error):
+                process = psutil.Process(pid)
+                title, name = self._title_of(process), process.name()
+                # A forked helper keeps its parent's title, and may end at any time.
+                is_rank = bool(title) and title != self._title_of(psutil.Process(process.ppid()))
+                watched[pid] = _Watched(
+                    process, f"{title or name} (pid {pid})", is_rank, name in COMPILERS, Rate()
+                )
+        self._watched = watched
+
+    def read(self, now: float) -> RankReading:
+        busy_cores, is_compiling, stopped = 0.0, False, None
+        for each in self._watched.values():
+            with suppress(psutil.Error), each.process.oneshot():
+                busy_cores += each.cpu.update({"s": sum(each.process.cpu_times()[:2])}, now) or 0
+                is_compiling |= each.is_compiler
+                stopped = each.label if each.process.status() in STOPPED else stopped
+        return RankReading(busy_cores, is_compiling, stopped)
+
+    def lost(self) -> str | None:
+        return next(
+            (each.label for each in self._watched.values() if each.is_rank and _is_gone(each.process)), None
+        )
+
+    def _title_of(self, process: psutil.Process) -> str | None:
+        match = self._titles and re.search(self._titles, " ".join(process.cmdline()))
+        return match[0] if match else None
+
+
+def _is_gone(process: psutil.Process) -> bool:
+    try:
+        return bool(process.status() == psutil.STATUS_ZOMBIE)
+    except psutil.Error as error:
+        return isinstance(error, psutil.NoSuchProcess)

@@ -1,0 +1,69 @@
+"""Keeping an engine from taking its node down: room before it starts, and a guard while it runs."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from worker.agent import page_cache
+from worker.agent.engine import Engine
+from worker.agent.guard import Budget, guarding
+from worker.agent.probes import holders
+from worker.agent.probes.machine import Machine
+from worker.agent.probes.memory import available_bytes
+from worker.drivers import driver_for
+from worker.drivers.base import Placement
+from worker.protocol import Failure
+from worker.spec.headroom import needed_bytes, shortage, unified_bytes
+
+
+async def make_room(placement: Placement, machine: Machine, on_wait: Callable[[str], None]) -> None:
+    assert placement.hardware
+    layout, files = placement.layout, await asyncio.to_thread(_shared_weights, placement)
+    await asyncio.to_thread(page_cache.release, files)
+    weights = await asyncio.to_thread(sum, (path.stat().st_size for path in files))
+    needed = needed_bytes(
+        layout,
+        placement.hardware,
+        driver_for(layout).takes_its_whole_fraction,
+        weights // placement.node_count,
+    )
+    deadline = time.monotonic() + placement.launch.timing.headroom_s
+    while not placement.launch.is_forced and (available := available_bytes()) < needed:
+        if time.monotonic() > deadline:
+            raise shortage(
+                needed, available, await asyncio.to_thread(holders.largest, machine.gpu_memory_by_pid())
+            )
+        on_wait("waiting for memory to be freed")
+        await asyncio.sleep(0.5)
+
+
+async def protect(placement: Placement, engine: Engine, on_kill: Callable[[Failure], None]) -> None:
+    """Until it is cancelled."""
+    assert placement.hardware
+    layout, loop = placement.layout, asyncio.get_running_loop()
+
+    def kill(reason: str) -> None:
+        message = (
+            f"the memory guard ended the engine: {reason}; "
+            "lower memory_fraction, context or serve.max_requests, or end what else holds memory there"
+        )
+        # Told first, so that the engine's own end is not taken for the cause.
+        loop.call_soon_threadsafe(
+            on_kill, Failure(node=placement.launch.nodes[placement.index].name, message=message)
+        )
+        engine.kill()
+
+    with guarding(
+        Budget.of(layout, available_bytes(), unified_bytes(layout, placement.hardware)), available_bytes, kill
+    ):
+        if files := await asyncio.to_thread(_shared_weights, placement):
+            await page_cache.keep_releasing(files, engine.serves)
+        await loop.create_future()
+
+
+def _shared_weights(placement: Placement) -> list[Path]:
+    """The files whose pages compete with the GPU for memory. A CPU's engine runs from those very pages."""
+    if not (placement.hardware and unified_bytes(placement.layout, placement.hardware)):
+        return []
+    return page_cache.weight_files(path for role, path in placement.paths.items() if role != "image")

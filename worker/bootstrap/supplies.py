@@ -1,0 +1,75 @@
+"""Whether a node has a launch's models and Docker, and room for what it lacks.
+
+A process of its own, since the layout's variables say where the cache is, and a mount may hang.
+"""
+
+import os
+import shutil
+from pathlib import Path
+from typing import TypedDict
+
+from worker import docker
+from worker.errors import SparkError
+from worker.folders import AgentFiles
+from worker.spec.checkpoint import INDEX, Safetensors
+from worker.store.cache import HubModel, cache_root, checkpoint_at, is_path
+
+
+class Model(TypedDict):
+    place: str
+    is_there: bool
+    missing: list[str]
+    held_bytes: int
+    is_writable: bool
+
+
+class Supplies(TypedDict):
+    models: dict[str, Model]
+    cache: str
+    cache_free_bytes: int
+    state_free_bytes: int
+
+
+class Docker(TypedDict):
+    trouble: tuple[str, str] | None  # the cause and the fix
+    containers: list[str]
+
+
+def look(env: dict[str, str], models: list[str], slot: int) -> Supplies:
+    os.environ.update(env)
+    return Supplies(
+        models={name: _model(name) for name in models},
+        cache=str(cache_root()),
+        cache_free_bytes=shutil.disk_usage(_nearest(cache_root())).free,
+        state_free_bytes=shutil.disk_usage(_nearest(AgentFiles(slot).state)).free,
+    )
+
+
+def look_at_docker() -> Docker:
+    try:
+        return Docker(trouble=None, containers=docker.our_containers())
+    except SparkError as error:
+        return Docker(trouble=(error.cause, error.fix), containers=[])
+
+
+def _model(name: str) -> Model:
+    checkpoint = checkpoint_at(name, needs_tokenizer=False)
+    place = checkpoint.entry if is_path(name) else HubModel.parse(name).folder
+    # Engines read more formats than are known here, so a folder without an index is theirs to judge.
+    is_unknown = is_path(name) and isinstance(checkpoint, Safetensors) and not (place / INDEX).exists()
+    try:
+        missing = [] if is_unknown else checkpoint.missing()
+        files = [checkpoint.folder / file for file in checkpoint.weights()]
+    except SparkError:
+        missing, files = ["a readable index"], []
+    return Model(
+        place=str(place),
+        is_there=place.exists(),
+        missing=missing,
+        held_bytes=sum(file.stat().st_size for file in files if file.exists()),
+        is_writable=os.access(_nearest(place), os.W_OK),
+    )
+
+
+def _nearest(path: Path) -> Path:
+    return next(each for each in (path, *path.parents) if each.exists())

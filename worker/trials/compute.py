@@ -1,0 +1,70 @@
+"""A node's memory and matrix speed, then an all-reduce: `compute.py DEVICE RANK NODES HEAD PORT`.
+
+It runs as it is in an engine's own container, so it needs nothing but torch.
+"""
+
+import json
+import socket
+import sys
+import time
+from collections.abc import Callable
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+# Past any cache, and harmless on a node with little to spare.
+READ_BYTES = 2**28
+SMALL_BYTES, LARGE_BYTES = 2**14, 2**24
+MEASURING_S = 0.3
+
+
+def fastest_s(work: Callable[[], object], device: torch.device, turns: int | None = None) -> float:
+    """Collectives take as many turns on every rank, and the rest as many as fit the time."""
+    times, deadline = list[float](), time.perf_counter() + MEASURING_S
+    while len(times) < (turns or 5) or (not turns and time.perf_counter() < deadline):
+        began = time.perf_counter()
+        work()
+        if device.type == "cuda":
+            torch.cuda.synchronize()
+        times.append(time.perf_counter() - began)
+    return min(times)
+
+
+def measure_node(device: torch.device) -> dict[str, float]:
+    """A product with one vector is what decoding does, and one with a matrix what prefill does."""
+    is_gpu = device.type == "cuda"
+    dtype, side = (torch.bfloat16, 4096) if is_gpu else (torch.float32, 1024)
+    square = torch.randn(side, side, dtype=dtype, device=device)
+    tall = square.repeat((4 if is_gpu else 1) * READ_BYTES // square.nbytes, 1)
+    return {
+        "memory_bytes_per_s": tall.nbytes / fastest_s(lambda: square[:1] @ tall.T, device),
+        "matrix_flops": 2 * side**3 / fastest_s(lambda: square @ square, device),
+        "is_gpu": is_gpu,
+    }
+
+
+def measure_all_reduce(device: torch.device, rank: int, nodes: int, head: str, port: int) -> dict[str, float]:
+    patience = timedelta(seconds=60)
+    # Bound here because torch's store, left to itself, listens on every interface.
+    listener = None if rank else socket.create_server((head, port)).detach()
+    store = dist.TCPStore(head, port, nodes, not rank, patience, master_listen_fd=listener)
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, store=store, rank=rank, world_size=nodes, timeout=patience)
+    small, large = (torch.full([size // 4], rank + 1.0, device=device) for size in (SMALL_BYTES, LARGE_BYTES))
+    dist.all_reduce(large)
+    is_right = bool((large == nodes * (nodes + 1) / 2).all())
+    small_s = fastest_s(lambda: dist.all_reduce(small), device, turns=20)
+    large_s = fastest_s(lambda: dist.all_reduce(large), device, turns=3)
+    dist.destroy_process_group()
+    bus_bits = 8 * LARGE_BYTES * 2 * (nodes - 1) / nodes
+    return {"is_right": is_right, "latency_s": small_s, "bus_bits_per_s": bus_bits / large_s}
+
+
+if __name__ == "__main__":
+    device_name, own_rank, node_count, head_address, head_port = sys.argv[1:]
+    own_device = torch.device(device_name)
+    print(json.dumps(measure_node(own_device)), flush=True)
+    if int(node_count) > 1:
+        figures = measure_all_reduce(own_device, int(own_rank), int(node_count), head_address, int(head_port))
+        print(json.dumps(figures), flush=True)
