@@ -1,7 +1,6 @@
 """Host lists: `spark[01-16]`, `user@host:port`, `a,b`, `local`."""
 
 import itertools
-import math
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from worker.errors import InputError
 
 LOCAL = "local"
 MAX_HOSTS = 1024
+LONGEST_HOST = 512  # with its user and port
 
 _SEPARATED = re.compile(r"(?:[^,\[]|\[[^\]]*\]?)+")
 _RANGES = re.compile(r"\[([\d\s,-]+)\]", re.ASCII)
@@ -55,10 +55,13 @@ def node_names(hosts: list[str]) -> list[str]:
 
 
 def _expand(pattern: str, room: int) -> list[str]:
-    pieces = _RANGES.split(pattern)
-    choices = [_numbers(piece, pattern) if index % 2 else [piece] for index, piece in enumerate(pieces)]
-    if math.prod(map(len, choices)) > room:
-        raise _too_many(pattern)
+    choices, count, length = [], 1, 0
+    for index, piece in enumerate(_RANGES.split(pattern)):
+        choices.append(_numbers(piece, pattern) if index % 2 else [piece])
+        if (count := count * len(choices[-1])) > room:
+            raise _too_many(pattern)
+        if (length := length + max(map(len, choices[-1]))) > LONGEST_HOST:
+            raise InputError(f"{pattern[:40]!r}... is too long for a host")
     return ["".join(parts) for parts in itertools.product(*choices)]
 
 

@@ -39,6 +39,8 @@ def test_a_host_has_a_user_and_a_port():
         "a[1-",
         "a[0-999999999]",
         "[1-99][1-99]",
+        pytest.param("[0-999]" * 100_000, id="many ranges"),
+        pytest.param("a" * 1000 + "[0-999]", id="a long name"),
     ],
 )
 def test_what_is_not_a_host_is_refused(pattern):
