@@ -29,4 +29,12 @@ def convert(recipe: Path) -> Converted:
     except InputError as error:
         raise error.within(str(recipe)) from error
     table = imported.table | {"model": layout.model}
-    return Converted(layout_text(table, [f"Imported from {recipe.name}.", *imported.notes]), layout, notes)
+    try:
+        text = layout_text(table, [f"Imported from {recipe.name}.", *imported.notes])
+        text.encode()
+    except (
+        TypeError,
+        UnicodeError,
+    ) as error:  # JSON in a flag may hold a list of nulls, or half a character.
+        raise InputError(f"{recipe}: it cannot be written as TOML: {error}") from error
+    return Converted(text, layout, notes)

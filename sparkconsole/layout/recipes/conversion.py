@@ -4,6 +4,8 @@ import json
 import re
 import shlex
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,7 @@ from sparkconsole.layout.recipes import shell
 from sparkconsole.layout.recipes.defaults import RUNTIMES, option_for
 from sparkconsole.layout.recipes.overrides import applies
 from sparkconsole.layout.recipes.recipe import Recipe, read_recipe
+from sparkconsole.layout.recipes.room import Room
 from sparkconsole.layout.recipes.template import as_text, render
 from sparkconsole.layout.toml import Table
 from worker.drivers import ENGINES, driver_named
@@ -32,11 +35,14 @@ class Imported:
 
 
 def import_recipe(path: Path) -> Imported:
-    recipe = read_recipe(path)
     try:
-        return _Conversion(recipe, path.parent).run()
-    except InputError as error:
-        raise error.within(str(path)) from error
+        recipe = read_recipe(path)
+        try:
+            return _Conversion(recipe, path.parent).run()
+        except InputError as error:
+            raise error.within(str(path)) from error
+    except OSError as error:  # in the search for an include or a mod
+        raise InputError(f"{path}: cannot look for {error.filename!s:.200}: {error.strerror}") from error
 
 
 class _Conversion:
@@ -45,6 +51,7 @@ class _Conversion:
         self._notes: list[str] = []
         self._env: dict[str, str] = {}
         self._before: list[str] = []
+        self._room = Room()
 
     def run(self) -> Imported:
         recipe = self._recipe
@@ -82,8 +89,9 @@ class _Conversion:
     def _runtime(self) -> str:
         return (self._recipe.runtime or "vllm").lower()
 
-    @property
+    @cached_property
     def _values(self) -> dict[str, Any]:
+        """Only once the overrides are applied."""
         recipe = self._recipe
         given = {
             "model": recipe.model,
@@ -106,7 +114,8 @@ class _Conversion:
             ("tp", "-tp --tp --tp-size --tensor-parallel-size"),
             ("pp", "-pp --pp-size --pipeline-parallel-size"),
         ):
-            facts[short] = int(size) if (size := written.value(flags) or "").isdecimal() else facts[short]
+            if re.fullmatch("[0-9]{1,9}", size := written.value(flags) or ""):
+                facts[short] = int(size)
         if all(isinstance(size, int) for size in facts.values()):
             facts["nodes"] = facts["tp"] * facts["pp"] * facts["dp"]
         facts |= {"gpus_per_node": 1, "vendor": "nvidia", "accelerator": "gb10"}
@@ -117,7 +126,8 @@ class _Conversion:
                     f"the override for {as_text(override.when)}", "only sparkrun can tell whether it applies"
                 )
             elif verdict:
-                recipe.defaults, recipe.env = recipe.defaults | override.defaults, recipe.env | override.env
+                recipe.defaults |= override.defaults
+                recipe.env |= override.env
                 recipe.container = override.container or recipe.container
             else:
                 self._skip(
@@ -128,7 +138,9 @@ class _Conversion:
         for name, value in self._recipe.env.items():
             text = as_text("" if value is None else value)
             text = re.sub(
-                r"\{config\.([\w.-]+)\}", lambda match: render(f"{{{match[1]}}}", self._values), text
+                r"\{config\.([\w.-]+)\}",
+                lambda match: render(f"{{{match[1]}}}", self._values, self._room),
+                text,
             )
             if name in THEIR_VARIABLES or re.search(r"\{launch\.\w+\}", text):
                 self._skip(f"env.{name}", "sparkconsole places models and nodes itself")
@@ -140,10 +152,9 @@ class _Conversion:
     def _hooks(self, field: str) -> list[str]:
         port = self._recipe.defaults.get("port", 8000)
         head = {"head_host": "127.0.0.1", "head_ip": "127.0.0.1", "base_url": f"http://127.0.0.1:{port}/v1"}
-        commands = []
+        values, commands = self._values | (head if field == "post_exec" else {}), []
         for hook in getattr(self._recipe, field):
             if command := hook if isinstance(hook, str) else hook.get("command"):
-                values = self._values | (head if field == "post_exec" else {})
                 commands.append(self._render(field, str(command), values))
             else:
                 self._skip(f"{field}: {as_text(hook)}", "put the files in a mod, or in runtime.mounts")
@@ -151,7 +162,7 @@ class _Conversion:
 
     def _render(self, field: str, template: str, values: dict[str, Any]) -> str:
         try:
-            return render(template, values)
+            return render(template, values, self._room)
         except InputError as error:
             raise error.within(field) from error
 
@@ -172,10 +183,12 @@ class _Conversion:
             )
             raise InputError(f"command: `{after.splitlines()[0]}` follows the engine's command; {advice}")
         self._before += [before] if shell.is_code(before) else []
-        words = shell.words_of(command, shell.variables_after(before, self._env))
-        while words[0] in ("exec", "env") or "=" in words[0]:
+        words = shell.words_of(command, shell.variables_after(before, self._env, self._room), self._room)
+        while words and (words[0] in ("exec", "env") or "=" in words[0]):
             name, is_variable, value = words.pop(0).partition("=")
             self._env |= {name: value} if is_variable else {}
+        if not words:
+            raise InputError(f"command: it only sets variables: {command.strip()[:80]}")
         program = "" if words[1:3] == ["-m", "vllm.entrypoints.openai.api_server"] else words[0]
         words = words[{"serve": 2, "-m": 3}.get("".join(words[1:2]), 1) :]
         return (
@@ -287,7 +300,7 @@ def _with_the_model_first(words: list[str], model: str | None) -> list[str]:
 
 
 def _require_valid_json(words: list[str]) -> None:
-    for flag, value in zip(words, [*words[1:], ""], strict=True):
+    for flag, value in pairwise([*words, ""]):
         if flag.startswith("--") and "=" in flag:
             flag, _, value = flag.partition("=")
         if flag.startswith("--") and value.startswith("{") and JSON_FLAG.search(flag.replace("_", "-")):

@@ -8,7 +8,9 @@ from sparkconsole.layout.hosts import expand_hosts
 from sparkconsole.layout.recipes.yaml import read_yaml
 from worker.errors import InputError
 
-_CLUSTER_NODES = re.compile(r"""^\s*(?:export\s+)?CLUSTER_NODES\s*=\s*["']?([^"'#\n]*)""", re.MULTILINE)
+_CLUSTER_NODES = re.compile(
+    r"""^[ \t]*(?:export[ \t]+)?CLUSTER_NODES[ \t]*=[ \t]*["']?([^"'#\n]*)""", re.MULTILINE
+)
 
 
 def read_host_list(path: Path) -> list[str] | None:

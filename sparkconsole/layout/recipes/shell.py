@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping
 
+from sparkconsole.layout.recipes.room import Room
 from worker.errors import InputError
 
 _PIECE = re.compile(
@@ -23,7 +24,7 @@ def split_at(script: str, start: str) -> tuple[str, str, str] | None:
     return None
 
 
-def words_of(command: str, variables: Mapping[str, str]) -> list[str]:
+def words_of(command: str, variables: Mapping[str, str], room: Room) -> list[str]:
     words: list[str | None] = [None]
     for piece in _PIECE.finditer(command):
         text, kind = piece[0], piece.lastgroup
@@ -42,7 +43,7 @@ def words_of(command: str, variables: Mapping[str, str]) -> list[str]:
         if kind == "escaped":
             text = text[1:]
         elif kind != "single":
-            text = expand(text, variables)
+            text = expand(text, variables, room)
         if kind == "bare" and re.search(r"\s", text):  # The shell splits what an unquoted variable holds.
             first, *others = re.split(r"\s+", text)
             words[-1:] = [((words[-1] or "") + first) or None, *(other or None for other in others)]
@@ -51,24 +52,24 @@ def words_of(command: str, variables: Mapping[str, str]) -> list[str]:
     return [word for word in words if word is not None]
 
 
-def expand(text: str, variables: Mapping[str, str]) -> str:
+def expand(text: str, variables: Mapping[str, str], room: Room) -> str:
     def replace(match: re.Match[str]) -> str:
         if match[1]:
             return match[1]
         if (name := match[2] or match[3]) in variables:
-            return variables[name]
+            return room.take(variables[name])
         raise InputError(f"`{text.strip()}` needs a shell to work out; write its value in the recipe instead")
 
     return _EXPANSION.sub(replace, text)
 
 
-def variables_after(script: str, variables: Mapping[str, str]) -> dict[str, str]:
+def variables_after(script: str, variables: Mapping[str, str], room: Room) -> dict[str, str]:
     """One that the script sets to something only a shell can work out is no longer known."""
     known = dict(variables)
     for begin, end, _ in _commands(script):
         if match := re.match(r"\s*(?:export\s+)?((\w+)=.*)", script[begin:end], re.DOTALL):
             try:
-                known |= dict(word.split("=", 1) for word in words_of(match[1], known))
+                known |= dict(word.split("=", 1) for word in words_of(match[1], known, room))
             except (InputError, ValueError):
                 known.pop(match[2], None)
     return known

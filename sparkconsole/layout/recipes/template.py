@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from sparkconsole.layout.files import MAX_BYTES
+from sparkconsole.layout.recipes.room import Room
 from sparkconsole.layout.toml import normalise_key
 from worker.errors import InputError
 
@@ -18,26 +18,23 @@ def as_text(value: Any) -> str:
     return json.dumps(value, default=str) if isinstance(value, dict | list) else str(value)
 
 
-def render(template: str, values: Mapping[str, Any], depth: int = 0) -> str:
+def render(template: str, values: Mapping[str, Any], room: Room, depth: int = 0) -> str:
     """Doubled braces are escapes only in a text that has a `{{`. In any other, `}}` just ends nested JSON."""
-    has_escapes, room = "{{" in template, MAX_BYTES
+    has_escapes = "{{" in template
 
     def replace(token: re.Match[str]) -> str:
-        nonlocal room
         if not token["name"]:
             return token[0][0] if has_escapes else token[0]
         value = values.get(normalise_key(token["name"]))
         if token["shell"]:  # ${NAME} is the shell's own.
-            return token[0] if value is None else f"${as_text(value)}"
+            return token[0] if value is None else f"${room.take(as_text(value))}"
         if value is None:
             near = difflib.get_close_matches(token["name"], values, n=1)
             advice = f"did you mean {{{near[0]}}}?" if near else "give it one under `defaults`"
             raise InputError(f"the placeholder {{{token['name']}}} has no value; {advice}")
         if depth >= MOST_DEPTH:
             raise InputError(f"the placeholder {{{token['name']}}} refers to itself")
-        text = render(value, values, depth + 1) if isinstance(value, str) else as_text(value)
-        if (room := room - len(text) - 1) < 0:
-            raise InputError("it is larger than 1 MiB once its placeholders are filled in")
-        return text
+        text = room.take(as_text(value))
+        return render(text, values, room, depth + 1) if isinstance(value, str) else text
 
     return _TOKEN.sub(replace, template)

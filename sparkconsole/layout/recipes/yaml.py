@@ -1,6 +1,9 @@
 """A recipe's YAML: bounded, with no key given twice, and with what it includes."""
 
+import re
 from collections.abc import Hashable
+from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +15,38 @@ from sparkconsole.layout.toml import Table, normalise_key
 from worker.errors import InputError
 
 MOST_INCLUDES = 8
+LONGEST_NUMBER = 100
+_TAG = "tag:yaml.org,2002:"
+_NOT_TEXT = re.compile(r"[\x00\ud800-\udfff]")
+
+
+class _TooLargeError(Exception):
+    pass
 
 
 class _Loader(yaml.SafeLoader):
+    """Builds only what JSON could hold, since values end up in a command line."""
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        _measure(node, MAX_BYTES)  # First, since merging with `<<` copies what an alias stands for.
+        return super().construct_document(node)
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        kind, line = node.tag.removeprefix(_TAG), f"line {node.start_mark.line + 1}"
+        if isinstance(node, yaml.ScalarNode):
+            if _NOT_TEXT.search(node.value):
+                raise ValueError(f"{line}: an escape stands for NUL or for half a character")
+            if kind == "timestamp" or (kind in ("int", "float") and len(node.value) > LONGEST_NUMBER):
+                return node.value
+            if kind in ("str", "int", "float", "bool", "null"):
+                with suppress(LookupError, ValueError):
+                    return super().construct_object(node, deep)
+        elif kind == ("map" if isinstance(node, yaml.MappingNode) else "seq"):
+            return super().construct_object(node, deep)
+        raise ValueError(
+            f"{line}: the value cannot be read as {node.tag.replace(_TAG, '!!')}; quote it, or drop its tag"
+        )
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         seen = set()
         for key, _ in node.value:
@@ -28,13 +60,12 @@ class _Loader(yaml.SafeLoader):
 def read_yaml(path: Path) -> Table:
     try:
         content = yaml.load(read_text(path), _Loader)
-        _measure(content, MAX_BYTES)
     except yaml.MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
         raise InputError(f"{path}: not valid YAML: {line}{error.problem}") from error
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
+    except (yaml.YAMLError, ValueError, OverflowError, RecursionError) as error:
         raise InputError(f"{path}: not valid YAML: {error}") from error
-    except OverflowError:
+    except _TooLargeError:
         raise InputError(f"{path}: larger than 1 MiB once its aliases are expanded") from None
     if not isinstance(content, dict):
         raise InputError(f"{path}: should hold keys such as `model:` and `command:`")
@@ -80,14 +111,13 @@ def _merged(base: Table, top: Table, is_flat: bool = False) -> Table:
     return {key: value for key, value in merged.items() if value is not None}
 
 
-def _measure(value: Any, room: int) -> int:
+def _measure(node: yaml.Node, room: int) -> int:
     """Returns the room that is left, and stops as soon as there is none."""
-    if isinstance(value, dict | list | tuple | set):
-        room -= 1
-        for part in [*value, *value.values()] if isinstance(value, dict) else value:
-            room = _measure(part, room)
+    if isinstance(node, yaml.ScalarNode):
+        room -= len(node.value)
     else:
-        room -= len(str(value)) + 1
-    if room < 0:
-        raise OverflowError
-    return room
+        for part in chain(*node.value) if isinstance(node, yaml.MappingNode) else node.value:
+            room = _measure(part, room)
+    if room < 1:
+        raise _TooLargeError
+    return room - 1

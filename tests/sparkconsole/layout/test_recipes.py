@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 
 from sparkconsole.layout.importing import convert
 from sparkconsole.layout.loading import load_layout
+from sparkconsole.layout.recipes.hosts import read_host_list
+from sparkconsole.layout.recipes.room import Room
 from sparkconsole.layout.recipes.shell import words_of
 from sparkconsole.layout.recipes.template import render
 from tests.support.dry_runs import commands_of, options_of
@@ -69,7 +71,9 @@ def test_a_recipe_as_people_save_it(write, saved):
 
 
 def test_plain_json_is_left_alone():
-    assert render("""'{"a":{"b":1}}' {k} ${HOME} {}""", {"k": 2}) == """'{"a":{"b":1}}' 2 ${HOME} {}"""
+    assert (
+        render("""'{"a":{"b":1}}' {k} ${HOME} {}""", {"k": 2}, Room()) == """'{"a":{"b":1}}' 2 ${HOME} {}"""
+    )
 
 
 def test_a_spark_vllm_docker_recipe_with_code_around_its_command(write, sandbox):
@@ -181,6 +185,11 @@ def test_the_command_decides_the_engine(write, command, engine, model):
             "overrides: [{when: {tp: 2}, container: two}, {when: {nodes: 1}, container: one}]",
             {"runtime.image": "two"},
         ),
+        ("model: a/b", {"engine": "vllm", "runtime.args": []}),
+        ("model: a/b\nmodel_revision: 2027-01-15", {"model": "a/b@2027-01-15"}),
+        ("model: a/b\nenv: {A: {2027-01-15: 1}}", {"runtime.env": {"A": '{"2027-01-15": 1}'}}),
+        (f"model: a/b\nenv: {{A: 1{':1' * 99}}}", {"runtime.env": {"A": f"1{':1' * 99}"}}),
+        ("a: &a {port: 1}\nmodel: a/b\ndefaults: {<<: *a}", {"serve.port": 1}),
     ],
 )
 def test_less_usual_spellings(write, text, expected):
@@ -220,6 +229,28 @@ def test_less_usual_spellings(write, text, expected):
             + "".join(f"  a{n}: '{f'{{a{n + 1}}}' * 9}'\n" for n in range(9)),
             "1 MiB once",
         ),
+        (
+            "command: '{a0}'\ndefaults:\n  a9: ''\n"
+            + "".join(f"  a{n}: '{f'{{a{n + 1}}}' * 9}'\n" for n in range(9)),
+            "1 MiB once its placeholders",
+        ),
+        (
+            "a0: &a0 {x: 1}\n"
+            + "".join(f"a{n + 1}: &a{n + 1} {{<<: [{f'*a{n},' * 9}]}}\n" for n in range(12)),
+            "1 MiB once its aliases",
+        ),
+        (f"command: A=x; {'A=$A$A; ' * 40}vllm serve $A", "needs a shell"),
+        ("command: vllm serve", "model is required"),
+        ("command: A=/llama-server", "only sets variables"),
+        (f"command: vllm serve a/b -tp {'9' * 5000}", "parallel.tp: "),
+        ("model: !!bool x", "line 1: the value cannot be read as !!bool"),
+        ("model: !!int ''", "line 1: the value cannot be read as !!int"),
+        ("model: !!set [a]", "line 1: the value cannot be read as !!set"),
+        ('model: a/b\nmods: "~\\0"', "line 2: an escape stands for NUL"),
+        ('model: a/b\nenv: {A: "\\ud800"}', "line 2: .* half a character"),
+        (f"include: {'a' * 300}", "cannot look for .*: File name too long"),
+        (f"model: a/b\nmods: {'a' * 300}", "cannot look for .*: File name too long"),
+        ("""command: vllm serve a/b -sc '{"a":[null]}'""", "cannot be written as TOML"),
     ],
     ids=lambda value: value[:24],
 )
@@ -230,7 +261,7 @@ def test_a_fault_is_named(write, text, message):
 
 @given(st.lists(st.text(st.sampled_from("a $`'\"\\;&|#\n{}é"))))
 def test_quoted_words_come_back(words):
-    assert words_of(shlex.join(words), {}) == words
+    assert words_of(shlex.join(words), {}, Room()) == words
 
 
 def test_words_are_split_as_bash_splits_them():
@@ -241,7 +272,14 @@ def test_words_are_split_as_bash_splits_them():
     printed = subprocess.run(
         ["/bin/bash", "-c", f"printf '%s\\0' {command}"], env=variables, capture_output=True, text=True
     )
-    assert words_of(command, variables) == printed.stdout.split("\0")[:-1]
+    assert words_of(command, variables, Room()) == printed.stdout.split("\0")[:-1]
+
+
+@pytest.mark.timeout(10)
+def test_a_variable_of_hosts_is_one_line(write):
+    assert read_host_list(write("CLUSTER_NODES=a" + "\n" * 500_000, ".env")) == ["a"]
+    with pytest.raises(InputError, match="its list of hosts is empty"):
+        read_host_list(write("CLUSTER_NODES=\nnext", ".env"))
 
 
 def test_import_prints_a_layout_saves_host_lists_and_replaces_nothing_unasked(write, sandbox):
