@@ -11,6 +11,7 @@ from sparkconsole.units import number
 from worker.errors import InputError, SparkError
 
 CONNECT_TIMEOUT_S = 10
+LONGEST_EVENT_BYTES = 16 * 2**20
 
 
 class InterruptedAnswerError(SparkError):
@@ -89,7 +90,7 @@ class Client:
                 )
                 async with request as response:
                     if response.is_error:
-                        raise _refusal(response.status_code, await response.aread())
+                        raise _refusal(response.status_code, await _start_of(response.aiter_bytes()))
                     async for event in _events(response.aiter_bytes()):
                         for delta in _checked(event, speed):
                             yield delta
@@ -101,27 +102,29 @@ class Client:
             raise InterruptedAnswerError("the engine closed the stream before the answer was complete")
 
 
-async def _events(chunks: AsyncIterator[bytes]) -> AsyncIterator[dict[str, Any]]:
+async def _events(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
     """Splits bytes, not text: U+2028 in an answer ends a line for Python but not for an event stream."""
-    partial = b""
+    line = bytearray()
     async for chunk in chunks:
-        *lines, partial = (partial + chunk).split(b"\n")
-        for line in lines:
-            if line.startswith(b"data:") and (data := line[5:].strip()) not in (b"", b"[DONE]"):
-                try:
-                    yield dict(json.loads(data))
-                except (ValueError, TypeError) as error:
-                    raise SparkError(
-                        f"the server sent an event that is not a JSON object: {data[:80]!r}"
-                    ) from error
+        *ends, start = chunk.split(b"\n")
+        for end in ends:
+            line += end
+            if line.startswith(b"data:") and (data := bytes(line[5:].strip())) not in (b"", b"[DONE]"):
+                yield data
+            line.clear()
+        line += start
+        if len(line) > LONGEST_EVENT_BYTES:
+            raise SparkError(f"the server sent a line of more than {LONGEST_EVENT_BYTES // 2**20} MiB")
 
 
-def _checked(event: dict[str, Any], speed: Speed) -> list[Delta]:
-    with suppress(AttributeError, TypeError, ValueError):
-        deltas = _read_event(event, speed)
+def _checked(data: bytes, speed: Speed) -> list[Delta]:
+    event = None
+    with suppress(AttributeError, TypeError, ValueError, OverflowError, RecursionError):
+        deltas = _read_event(event := json.loads(data), speed)
         if all(isinstance(delta.text, str) for delta in deltas):
             return deltas
-    raise SparkError(f"the server sent an event that is not in the OpenAI format: {json.dumps(event)[:120]}")
+    expected = "in the OpenAI format" if isinstance(event, dict) else "a JSON object"
+    raise SparkError(f"the server sent an event that is not {expected}: {data[:120]!r}")
 
 
 def _read_event(event: dict[str, Any], speed: Speed) -> list[Delta]:
@@ -137,7 +140,7 @@ def _read_event(event: dict[str, Any], speed: Speed) -> list[Delta]:
         for call in delta.get("tool_calls") or []:
             function = call.get("function") or {}
             part = ToolCallPart(
-                int(call.get("index") or 0), str(call.get("id") or ""), str(function.get("name") or "")
+                _count(call.get("index")), str(call.get("id") or ""), str(function.get("name") or "")
             )
             deltas.append(Delta(function.get("arguments") or "", tool_call=part))
         speed.finish_reason = choice.get("finish_reason") or speed.finish_reason
@@ -146,15 +149,30 @@ def _read_event(event: dict[str, Any], speed: Speed) -> list[Delta]:
         speed.first_at = speed.first_at or speed.last_at
         speed.tokens += bool(deltas)
     if usage := event.get("usage"):
-        speed.tokens = int(usage.get("completion_tokens") or speed.tokens)
-        speed.prompt_tokens = int(usage.get("prompt_tokens") or 0) or None
+        speed.tokens = _count(usage.get("completion_tokens")) or speed.tokens
+        speed.prompt_tokens = _count(usage.get("prompt_tokens")) or None
     return deltas
+
+
+def _count(value: Any) -> int:
+    if not 0 <= (count := int(value or 0)) < 2**63:
+        raise ValueError(count)
+    return count
+
+
+async def _start_of(chunks: AsyncIterator[bytes]) -> bytes:
+    content = bytearray()
+    async for chunk in chunks:
+        content += chunk
+        if len(content) > LONGEST_EVENT_BYTES:
+            break
+    return bytes(content)
 
 
 def _refusal(status: int, content: bytes) -> SparkError:
     try:
         message = _message(json.loads(content))
-    except (ValueError, AttributeError):
+    except (ValueError, AttributeError, RecursionError):
         message = f"the server answered {status}: {content[:200].decode(errors='replace')}"
     return InputError(message) if status in (400, 413, 422) else SparkError(message)
 

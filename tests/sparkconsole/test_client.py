@@ -3,8 +3,9 @@ import json
 
 import pytest
 
+from sparkconsole import client
 from sparkconsole.client import Client, Delta, InterruptedAnswerError, Speed
-from worker.errors import InputError
+from worker.errors import InputError, SparkError
 
 
 def event(delta=None, finish=None, **rest):
@@ -22,8 +23,8 @@ async def answer(*parts, status=200):
         writer.close()
 
     async with await asyncio.start_server(serve, "127.0.0.1") as server:
-        client, speed = Client(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/v1", "m"), Speed()
-        return [delta async for delta in client.chat([], speed)], speed
+        asker, speed = Client(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/v1", "m"), Speed()
+        return [delta async for delta in asker.chat([], speed)], speed
 
 
 async def test_reasoning_counts_and_an_empty_delta_does_not(monkeypatch):
@@ -51,3 +52,31 @@ async def test_an_answer_that_breaks_off_is_an_error(last, message):
 async def test_a_refusal_carries_the_servers_words():
     with pytest.raises(InputError, match=r"^too long$"):
         await answer('{"error": {"message": "too long"}}', status=400)
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        ("[" * 5000, "not a JSON object"),
+        ("[]", "not a JSON object"),
+        ('{"usage": {"prompt_tokens": 1e999}}', "not in the OpenAI format"),
+        (json.dumps({"usage": {"completion_tokens": 10**400}}), "not in the OpenAI format"),
+    ],
+    ids=lambda value: value[:30],
+)
+async def test_an_event_that_makes_no_sense_is_named(data, message):
+    with pytest.raises(SparkError, match=message):
+        await answer(f"data: {data}\n\n")
+
+
+async def test_an_event_may_come_in_pieces_but_not_without_end(monkeypatch):
+    monkeypatch.setattr(client, "LONGEST_EVENT_BYTES", 100)
+    whole = event({"content": "a"}, "stop")
+    assert (await answer(whole[:3], whole[3:9], whole[9:]))[0] == [Delta("a")]
+    with pytest.raises(SparkError, match="a line of more than"):
+        await answer("a" * 60, "a" * 60)
+
+
+async def test_a_refusal_that_is_nested_too_deeply_is_shown_as_text():
+    with pytest.raises(SparkError, match=r"the server answered 500: \[\["):
+        await answer("[" * 5000, status=500)
