@@ -1,6 +1,7 @@
 """Reading a node's log. Standard library only: `bootstrap` reads it when no agent runs."""
 
 import os
+import re
 from pathlib import Path
 
 MOST_BYTES = 256 * 1024
@@ -14,7 +15,7 @@ def read_log(path: Path, cursor: str | None) -> tuple[str, str | None]:
             identity = file.readline(32).hex()
             size = os.fstat(file.fileno()).st_size
             known, _, offset = (cursor or "").partition(":")
-            file.seek(int(offset) if known == identity and offset else 0)
+            file.seek(int(offset) if known == identity and re.fullmatch("[0-9]{1,12}", offset) else 0)
             if cursor is None and size > MOST_BYTES:
                 file.seek(size - MOST_BYTES)
                 file.readline()

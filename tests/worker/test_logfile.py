@@ -1,3 +1,5 @@
+import pytest
+
 from worker.logfile import MOST_BYTES, read_log
 
 
@@ -18,3 +20,10 @@ def test_a_long_log_is_first_read_from_near_its_end(tmp_path):
     (log := tmp_path / "log").write_text("".join(f"line {number}\n" for number in range(100_000)))
     text, _ = read_log(log, None)
     assert text.startswith("line ") and text.endswith("line 99999\n") and len(text) <= MOST_BYTES
+
+
+@pytest.mark.parametrize("offset", ["x", "-1", "9" * 30])
+def test_a_damaged_cursor_starts_over(tmp_path, offset):
+    (log := tmp_path / "log").write_text("one\n")
+    identity = read_log(log, None)[1].partition(":")[0]
+    assert read_log(log, f"{identity}:{offset}")[0] == "one\n"

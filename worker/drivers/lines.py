@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from worker.protocol import Progress
 
-NUMBER = r"(\d+(?:\.\d+)?)"
+NUMBER = r"(\d{1,7}(?:\.\d+)?)"  # A longer one would be no size, and might overflow.
 
 
 @dataclass(frozen=True)
@@ -86,6 +86,7 @@ def _from(match: re.Match[str]) -> str:
 
 
 # For engines on Python, torch and NCCL. These go after an engine's own rules.
+# An open repeat at a pattern's start, or after words that may recur, takes seconds on a long line.
 TORCH_RULES = (
     noise(r'"GET /(metrics|health|v1/models) HTTP'),
     notice(
@@ -98,8 +99,8 @@ TORCH_RULES = (
         is_input=True,
     ),
     cause(
-        "ibv_reg_mr.* failed",
-        "the node cannot register memory for RDMA; `sparkconsole doctor` checks its kernel",
+        "ibv_reg_mr.{0,200} failed",
+        "the node cannot register memory for RDMA; `sparkconsole init` checks its kernel",
     ),
     cause("no kernel image is available", "this build does not support the GPU; use another image"),
     cause(
@@ -107,12 +108,15 @@ TORCH_RULES = (
     ),
     cause("Value error, ", is_input=True),
     cause(
-        r"(?i)(download|load) .*vocab file",
+        r"(?i)(download|load) .{0,200}vocab file",
         "gpt-oss fetches its vocabulary once; offline, set TIKTOKEN_ENCODINGS_BASE",
     ),
-    symptom(r"\d+ validation errors? for|Executor failed|RPC call to .* timed out"),
+    symptom(r"(?<!\d)\d+ validation errors? for|Executor failed|RPC call to .{0,200} timed out"),
     symptom("ActorDiedError|connectFullMesh failed"),
-    symptom(r"\w+Error: .*(Connection (closed|reset) by|remote process exit|Broken pipe|[Ff]ailed to recv)"),
+    symptom(
+        r"\b\w+Error: .{0,1000}"
+        r"(Connection (closed|reset) by|remote process exit|Broken pipe|[Ff]ailed to recv)"
+    ),
     symptom(r"Dist(Store|Network)Error: |Watchdog caught collective|ncclRemoteError|CancelledError"),
     Rule(r"\b[A-Z]\w*(Error|Exception): \S", lambda match: Cause(_from(match), is_vague=True)),
 )

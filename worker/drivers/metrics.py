@@ -1,6 +1,5 @@
 """An engine's Prometheus page, and the figures that a driver takes from it."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -45,12 +44,12 @@ class Metrics:
         for line in (line for line in self._lines if line.startswith(spellings)):
             try:
                 ((sample,),) = (family.samples for family in text_string_to_metric_families(line))
-            except (ValueError, IndexError):
+            except (ValueError, IndexError, OverflowError):
                 continue
             if (
                 sample.name in spellings
                 and wanted.items() <= sample.labels.items()
-                and math.isfinite(sample.value)
+                and abs(sample.value) < 2**53  # Not NaN, and no sum or product of such overflows.
             ):
                 found.append((sample.labels, sample.value))
         return found

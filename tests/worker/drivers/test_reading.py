@@ -1,12 +1,14 @@
 """What the engines' logs and counters mean."""
 
+import time
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from worker.agent.failures import first_cause
 from worker.drivers import driver_named
-from worker.drivers.lines import Cause, Noise, read_line
+from worker.drivers.lines import TORCH_RULES, Cause, Noise, read_line
 from worker.drivers.metrics import Counters, Metrics
 from worker.protocol import Failure, Progress
 
@@ -62,6 +64,22 @@ def counters(engine, *lines):
 def test_a_line(engine, line, meaning):
     expected = Progress(phase=meaning[0], fraction=meaning[1]) if isinstance(meaning, tuple) else meaning
     assert read_line(driver_named(engine).rules, line) == expected
+
+
+@pytest.mark.parametrize("piece", ["1", "load ", "aError: "])
+def test_a_long_line_does_not_hold_up_the_agent(piece):
+    began = time.process_time()
+    assert read_line(TORCH_RULES, piece * (65536 // len(piece))) is None
+    assert time.process_time() - began < 2
+
+
+def test_a_size_beyond_all_memory_is_passed_over():
+    assert driver_named("sglang").read_memory(f"Load weight end. mem usage={'9' * 400} GB", {}, None) == {}
+
+
+@pytest.mark.parametrize("value", ["1e308", "9" * 400, "1 " + "9" * 400], ids=["sum", "value", "time"])
+def test_a_counter_that_would_overflow_is_unknown(value):
+    assert counters("vllm", *[f"vllm:num_requests_running {value}"] * 2) == Counters()
 
 
 def test_a_known_cause_beats_an_unknown_exception_and_the_earlier_of_two_wins():
