@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
 from functools import lru_cache
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -28,7 +29,7 @@ from worker.stored import write_atomically
 LARGEST_BYTES = 256 * 2**20
 FARTHEST_S = 7 * 86400
 SERVER = ""  # in place of a node: a watched server's own counters
-_EVENT = re.compile(rb'\[(\d{1,10}(?:\.\d+)?), ?("(?:[^"\\]|\\.)*"), ?"(\w+)", ?(.*)\]\s*$')
+_EVENT = re.compile(rb'\[(\d{1,10}(?:\.\d+)?), ?("(?:[^"\\]|\\.)*+"), ?"(\w+)", ?(.*)\]\s*$')
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -53,6 +54,11 @@ class _Track:
         place = bisect.bisect_right(self.times, at)
         self.times.insert(place, at)
         self.data.insert(place, data)
+
+    def sort(self) -> None:
+        if any(earlier > later for earlier, later in pairwise(self.times)):
+            order = sorted(range(len(self.times)), key=self.times.__getitem__)
+            self.times, self.data = [self.times[at] for at in order], [self.data[at] for at in order]
 
     def before(self, moment: float, within_s: float = math.inf) -> bytes | None:
         index = bisect.bisect_right(self.times, moment) - 1
@@ -99,9 +105,11 @@ class Recording:
         names = {json.dumps(name).encode(): name for name in [SERVER, *self.nodes]}
         for line in io.BytesIO(content):
             if (event := _EVENT.match(line)) and event[2] in names:
-                self._tracks[names[event[2]], event[3].decode()].add(
-                    float(event[1]) - clock_error_s, event[4]
-                )
+                track = self._tracks[names[event[2]], event[3].decode()]
+                track.times.append(float(event[1]) - clock_error_s)
+                track.data.append(event[4])
+        for track in self._tracks.values():  # Once, since `add` takes quadratic time on lines out of order.
+            track.sort()
 
     def add(self, at: float, node: str, kind: str, data: Any) -> None:
         self._tracks[node, kind].add(at, json.dumps(data).encode())
@@ -157,7 +165,7 @@ class Recording:
 
     def _parse_sample(self, data: bytes | None) -> Sample | None:
         with suppress(ValueError, TypeError, RecursionError):
-            return Sample.from_row(self._fields, json.loads(data or b""))
+            return _plausible(Sample.from_row(self._fields, json.loads(data or b"")))
         return None
 
     def _events(self) -> Iterator[tuple[float, str, str, bytes]]:
@@ -190,9 +198,19 @@ class Recording:
 
 
 def _parsed(kind: type[M], data: bytes | None) -> M | None:
-    with suppress(ValidationError):
-        return kind.model_validate_json(data or b"")
+    with suppress(ValueError):
+        return _plausible(kind.model_validate_json(data or b""))
     return None
+
+
+def _plausible(message: M) -> M:
+    """JSON's integers have no limit, but those that an agent sends do, and so does arithmetic on floats."""
+    for value in vars(message).values():
+        if type(value) is int and abs(value) >= 2**64:
+            raise ValueError("no agent sends such a number")
+        if isinstance(value, BaseModel):
+            _plausible(value)
+    return message
 
 
 def _inflated(content: bytes) -> bytes:

@@ -15,6 +15,7 @@ from tests.support.recordings import BEGINS, made_up_run, sample_at
 from worker.agent import recorder
 from worker.errors import InputError
 from worker.protocol import Report, Sample
+from worker.recording import event_line, header_line
 
 
 def watts(*values):
@@ -80,6 +81,19 @@ def test_other_files_are_named_as_such(tmp_path, content, message):
     (tmp_path / "run").write_bytes(content)
     with pytest.raises(InputError, match=f"run: it is {message}"):
         Recording.open(tmp_path / "run")
+
+
+def test_lines_out_of_order_are_sorted_and_those_of_one_moment_keep_theirs():
+    lines = [event_line(at, "a", "log", text) for at, text in ((3, "z"), (1, "y"), (1, "x"))]
+    assert Recording(b"".join([header_line("n", "0", ["a"], []), *lines])).log("a", 0, 9) == ["y", "x", "z"]
+
+
+def test_a_number_that_no_float_holds_is_damage():
+    recording = Recording(header_line("n", "0", ["a"], ["kv_used_tokens"]))
+    status = made_up_run(1).status("spark01", BEGINS).model_dump()
+    recording.add(1, "a", "sample", [10**400])
+    recording.add(1, "a", "status", status | {"memory": {"weights_bytes": 10**400}})
+    assert (recording.sample("a", 1), recording.status("a", 1)) == (None, None)
 
 
 def test_a_spreadsheet_gets_names_as_text_and_unknowns_as_blanks(tmp_path):
