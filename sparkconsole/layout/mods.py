@@ -1,6 +1,7 @@
 """Mods: folders with a `run.sh` that patches the container before the engine starts."""
 
 import io
+import os
 import tarfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,7 +15,9 @@ LEVELS_UP = 4
 
 
 def find_mod(name: str, base: Path) -> Path | None:
-    return next((folder.resolve() for folder in _candidates(name, base) if (folder / SCRIPT).is_file()), None)
+    # Unlike `Path.is_file`, this takes a name that no file can have for one that is not there.
+    found = (folder for folder in _candidates(name, base) if os.path.isfile(folder / SCRIPT))  # noqa: PTH113
+    return next(map(Path.resolve, found), None)
 
 
 def missing_mod(name: str) -> str:

@@ -36,13 +36,13 @@ class Builtin(Driver):
     rank_titles = r"(?<=worker\.engine\.)rank \d+"
     also_supports = ("dtype", "parallel.pp", "runtime.threads")
     memory_lines = {
-        "weights_bytes": r"holds (\d+) bytes of weights",
-        "cache_bytes": r"reserves (\d+) bytes of cache",
+        "weights_bytes": r"holds (\d{1,15}) bytes of weights",
+        "cache_bytes": r"reserves (\d{1,15}) bytes of cache",
     }
     memory_unit = 1
     rules = (
         Rule(r"ModuleNotFoundError: No module named '(\w+)", _missing_module),
-        Rule(rf"^{report.LOADING}: (\d+)%", _loading),
+        Rule(rf"^{report.LOADING}: (\d{{1,3}})%", _loading),
         Rule(f"^{report.SERVING}: ", lambda _: Listening()),
         Rule(f"^{report.NOTICE}: (.*)", lambda match: Notice(match[1])),
         Rule(f"^{report.ERROR}: (.*)", lambda match: Cause(match[1])),

@@ -37,7 +37,7 @@ RULES = (
         "install the NVIDIA Container Toolkit",
     ),
     cause(
-        r"\S+: (command )?not found$|\S+ executable file not found",
+        r"(?<!\S)\S+(: (command )?not found$| executable file not found)",
         "check runtime.image and runtime.executable",
     ),
     cause("docker: Error response from daemon: "),

@@ -49,7 +49,7 @@ class Ktransformers(Sglang):
     rules = (
         cause("error: unrecognized arguments: .*--kt-", f"this is plain SGLang; run {how_to_install}"),
         cause(
-            r"\w+ backend not available|The installed kt-kernel extension requires",
+            r"\b\w+ backend not available|The installed kt-kernel extension requires",
             "choose another quantization",
         ),
         *Sglang.rules,

@@ -100,7 +100,7 @@ TORCH_RULES = (
     ),
     cause(
         "ibv_reg_mr.{0,200} failed",
-        "the node cannot register memory for RDMA; `sparkconsole init` checks its kernel",
+        "the node cannot register memory for RDMA; `sparkconsole doctor` checks its kernel",
     ),
     cause("no kernel image is available", "this build does not support the GPU; use another image"),
     cause(

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import Field, ValidationError
 
 from worker.drivers.arguments import Arguments, Flag
 from worker.drivers.base import Command, Driver, Placement
@@ -16,6 +18,7 @@ from worker.spec.checkpoint import ANY_QUANT
 from worker.spec.gguf import read_header
 from worker.spec.layout import Layout
 from worker.store.cache import is_gguf, is_path
+from worker.wire import Message
 
 RPC_SERVERS = ("ggml-rpc-server", "rpc-server")
 MOST_RPC_SERVERS = 16
@@ -199,6 +202,33 @@ def _speculation(placement: Placement) -> dict[Flag, object]:
     }
 
 
+_Count = Annotated[int, Field(ge=0, lt=2**40)]
+
+
+class _Token(Message):
+    n_decoded: _Count = 0
+    has_next_token: bool = False
+
+
+class _Slot(Message):
+    n_ctx: _Count
+    id: int | None = None
+    id_task: int | None = None
+    is_processing: bool = False
+    speculative: bool = False
+    n_prompt_tokens: _Count | None = None
+    next_token: list[_Token] | _Token = []
+
+
+def _slots(answer: Any) -> list[_Slot]:
+    """A watched server may be anything, and answer anything."""
+    slots = []
+    for slot in answer if isinstance(answer, list) else ():
+        with suppress(ValidationError):
+            slots.append(_Slot.model_validate(slot))
+    return slots
+
+
 @dataclass
 class _Task:
     id: object = None
@@ -219,12 +249,7 @@ class _SlotCounters:
     def read(self, metrics: Metrics, fetch: Fetch) -> Counters:
         predicted = metrics.total("llamacpp:tokens_predicted_total")
         prefilled = metrics.total("llamacpp:prompt_tokens_total")
-        slots = fetch("/slots")
-        slots = (
-            [slot for slot in slots if isinstance(slot, dict) and "n_ctx" in slot]
-            if isinstance(slots, list)
-            else []
-        )
+        slots = _slots(fetch("/slots"))
         if predicted is None and not slots:
             return Counters()
         before, self._totals = self._totals, (predicted or 0, prefilled or 0)
@@ -237,11 +262,11 @@ class _SlotCounters:
         self._credit = min(ended, max(0, self._credit + ended - finished))
         running = [task for task in self._tasks.values() if task.is_running]
         used = sum(task.prompt + task.decoded for task in running)
-        contexts = [slot["n_ctx"] for slot in slots]
+        contexts = [slot.n_ctx for slot in slots]
         return Counters(
             generated_tokens=self._generated,
             prefill_tokens=prefilled,
-            sampling_steps=None if any(slot.get("speculative") for slot in slots) else self._generated,
+            sampling_steps=None if any(slot.speculative for slot in slots) else self._generated,
             drafts=metrics.total("llamacpp:spec_decode_num_drafts_total"),
             drafted_tokens=metrics.total("llamacpp:spec_decode_num_draft_tokens_total"),
             accepted_tokens=metrics.total("llamacpp:spec_decode_num_accepted_tokens_total"),
@@ -253,22 +278,21 @@ class _SlotCounters:
             requests_waiting=metrics.total("llamacpp:requests_deferred"),
         )
 
-    def _follow(self, slot: dict[str, Any], new_prompt: float) -> int:
+    def _follow(self, slot: _Slot, new_prompt: float) -> int:
         """Counts the slot's new tokens, and returns those of its requests that have ended."""
-        token = slot.get("next_token") or {}
-        token = token[0] if isinstance(token, list) else token
-        before = self._tasks.get(slot.get("id"), _Task())
-        task = _Task(slot.get("id_task"), token.get("n_decoded", 0), 0, bool(slot.get("is_processing")))
+        token = (
+            next(iter(slot.next_token), _Token()) if isinstance(slot.next_token, list) else slot.next_token
+        )
+        before = self._tasks.get(slot.id, _Task())
+        task = _Task(slot.id_task, token.n_decoded, 0, slot.is_processing)
         is_same = task.id == before.id
         # While it reads a prompt, a slot of an older build still shows the last request's count.
-        if task.is_running and (
-            not token.get("has_next_token") or (not is_same and task.decoded == before.decoded)
-        ):
+        if task.is_running and (not token.has_next_token or (not is_same and task.decoded == before.decoded)):
             task.decoded = before.decoded if is_same else 0
         task.prompt = (before.prompt if is_same else 0) or new_prompt
-        if "n_prompt_tokens" in slot:  # Despite its name, it counts the answer too.
-            task.prompt = max(0, slot["n_prompt_tokens"] - task.decoded)
-        self._tasks[slot.get("id")] = task
+        if slot.n_prompt_tokens is not None:  # Despite its name, it counts the answer too.
+            task.prompt = max(0, slot.n_prompt_tokens - task.decoded)
+        self._tasks[slot.id] = task
         self._generated += max(0, task.decoded - (before.decoded if is_same else 0))
         replaced = before.decoded if before.is_running and not is_same else 0
         return replaced + (task.decoded if not task.is_running and (before.is_running or not is_same) else 0)

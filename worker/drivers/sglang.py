@@ -1,6 +1,7 @@
 """SGLang: a process on every node."""
 
 import json
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, ClassVar
@@ -118,7 +119,8 @@ class Sglang(Driver):
             methods = {name: method for method, name in ALGORITHMS.items()}
             settings["speculation.method"] = methods.get(algorithm[0].upper(), algorithm[0].lower())
             settings |= arguments.take_as("speculation.draft", DRAFT)
-            if (verified := arguments.value(VERIFIED_TOKENS) or "").isdecimal() and int(verified) > 1:
+            verified = arguments.value(VERIFIED_TOKENS) or ""
+            if re.fullmatch("[0-9]{1,9}", verified) and int(verified) > 1:
                 settings["speculation.tokens"] = int(verified) - 1
                 arguments.take(VERIFIED_TOKENS)
         return settings

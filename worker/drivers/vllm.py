@@ -146,7 +146,7 @@ class Vllm(Driver):
 
     def take_settings(self, arguments: Arguments) -> dict[str, Any]:
         settings: dict[str, Any] = arguments.take_leading_as("model") | super().take_settings(arguments)
-        if size := re.fullmatch(r"(\d+(?:\.\d+)?)([kKmM])", str(settings.get("context"))):
+        if size := re.fullmatch(r"(\d{1,9}(?:\.\d+)?)([kKmM])", str(settings.get("context"))):
             settings["context"] = int(
                 float(size[1]) * {"k": 1000, "K": 1024, "m": 10**6, "M": 2**20}[size[2]]
             )
@@ -197,9 +197,11 @@ def _take_speculation(arguments: Arguments) -> dict[str, Any]:
     text = "".join(arguments.take(SPECULATION) or ["{}"])
     try:
         options = dict(json.loads(text))
-    except (ValueError, TypeError) as error:
-        raise InputError(f"--speculative-config is not a JSON object ({error}): {text}") from error
+    except (ValueError, TypeError, RecursionError) as error:
+        raise InputError(f"--speculative-config is not a JSON object ({error}): {text:.200}") from error
     found = {key: options.pop(name) for name, key in SPECULATION_KEYS.items() if name in options}
+    if not all(isinstance(found.get(key), str | None) for key in ("method", "draft")):
+        raise InputError(f"--speculative-config: its method and its model should be text: {text:.200}")
     found |= {key: values[0] for flag, key in SPECULATION_FLAGS.items() if (values := arguments.take(flag))}
     if found.get("draft") in ("ngram", "[ngram]"):
         found["method"] = "ngram"
@@ -240,7 +242,7 @@ def _read_counters(metrics: Metrics, fetch: Fetch) -> Counters:
 
 def _capacity(labels: dict[str, str]) -> int:
     def number(name: str) -> int:
-        return int(labels[name]) if labels.get(name, "").isdecimal() else 0
+        return int(labels[name]) if re.fullmatch("[0-9]{1,12}", labels.get(name, "")) else 0
 
     return number("kv_cache_size_tokens") or number("num_gpu_blocks") * number("block_size")
 

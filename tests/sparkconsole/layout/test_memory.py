@@ -32,7 +32,7 @@ def test_overrides_are_remembered_unless_their_start_fails(sandbox):
     mistake = choose_to_start("local", ["model=no/such", "cluster.hosts=far"])
     with pytest.raises(SparkError), overrides_restored_on_failure(mistake):
         remember_launch(mistake)
-        raise SparkError
+        raise SparkError("it failed")
     assert choose_to_observe("local", None).layout.cluster.hosts == ["far"]
     assert choose_to_start("local", None).overrides == ("context=99",)
     assert choose_to_start("local", []).layout.context == 4096

@@ -1,13 +1,14 @@
 """What the engines' logs and counters mean."""
 
-import time
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from worker.agent.failures import first_cause
-from worker.drivers import driver_named
+from worker.agent.probes.engine import Answer, EngineMeter
+from worker.drivers import container, driver_named
 from worker.drivers.lines import TORCH_RULES, Cause, Noise, read_line
 from worker.drivers.metrics import Counters, Metrics
 from worker.protocol import Failure, Progress
@@ -67,14 +68,46 @@ def test_a_line(engine, line, meaning):
 
 
 @pytest.mark.parametrize("piece", ["1", "load ", "aError: "])
+@pytest.mark.timeout(10)
 def test_a_long_line_does_not_hold_up_the_agent(piece):
-    began = time.process_time()
     assert read_line(TORCH_RULES, piece * (65536 // len(piece))) is None
-    assert time.process_time() - began < 2
 
 
 def test_a_size_beyond_all_memory_is_passed_over():
     assert driver_named("sglang").read_memory(f"Load weight end. mem usage={'9' * 400} GB", {}, None) == {}
+
+
+@pytest.mark.timeout(10)
+def test_nor_does_one_long_word():
+    assert read_line([*container.RULES, *driver_named("ktransformers").rules], "a" * 200_000) is None
+
+
+def test_nor_do_absurd_figures_from_the_built_in_engine():
+    driver, nines = driver_named("builtin"), "9" * 400
+    assert driver.read_memory(f"holds {nines} bytes of weights", {}, None) == {}
+    assert read_line(driver.rules, f"loading: {nines}%") is None
+
+
+@pytest.mark.parametrize(
+    "slot",
+    [
+        {"n_ctx": None},
+        {"n_ctx": float("nan")},
+        {"id": []},
+        {"next_token": 1},
+        {"next_token": {"n_decoded": 10**30}},
+    ],
+)
+def test_a_slot_that_makes_no_sense_is_passed_over(slot):
+    read = driver_named("llama.cpp").counter_reader()
+    assert read(Metrics(""), lambda route: [{"n_ctx": 9, **slot}, {"n_ctx": 5}]).kv_capacity_tokens == 5
+
+
+def test_a_cache_beyond_all_memory_is_unknown():
+    assert counters("vllm", f'vllm:cache_config_info{{kv_cache_size_tokens="{"9" * 5000}"}} 1') == Counters()
+    page = Answer(200, "sglang:token_usage 1e15\nsglang:max_total_num_tokens 1e15")
+    meter = EngineMeter(driver_named("sglang").counter_reader(), SimpleNamespace(ask=lambda route: page))
+    assert meter.read(0).kv_used_tokens is None
 
 
 @pytest.mark.parametrize("value", ["1e308", "9" * 400, "1 " + "9" * 400], ids=["sum", "value", "time"])

@@ -96,7 +96,7 @@ class EngineMeter:
             return EngineSample()
         metrics = Metrics(page.text if page.status == 200 else "")
         counters = self._read_counters(metrics, lambda route: self._server.ask(route).content)
-        requests = round((counters.requests_running or 0) + (counters.requests_waiting or 0))
+        requests = _whole((counters.requests_running or 0) + (counters.requests_waiting or 0)) or 0
         self.pulse, self._counters = Pulse(True, requests, _has_moved(self._counters, counters)), counters
 
         def rate(name: str) -> float | None:
@@ -146,4 +146,4 @@ def _ratio(part: float | None, whole: float | None) -> float | None:
 
 
 def _whole(value: float | None) -> int | None:
-    return None if value is None else round(value)
+    return round(value) if value is not None and abs(value) < 2**63 else None
