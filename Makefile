@@ -5,7 +5,7 @@ BIN := .venv/bin
 LLAMA := $(shell command -v llama-server >/dev/null || ! command -v micromamba >/dev/null || echo .venv/llama.cpp/bin/llama-server)
 export PATH := $(PATH):$(CURDIR)/.venv/llama.cpp/bin
 
-.PHONY: run test test-full lint benchmark benchmark-cluster benchmark-console benchmark-planner calibrate screenshot clean
+.PHONY: run test test-full lint benchmark benchmark-cluster benchmark-console benchmark-planner benchmark-faults calibrate screenshot clean
 
 run: .venv/.engine
 	@$(BIN)/sparkconsole $(LAYOUT)
@@ -33,6 +33,10 @@ benchmark-console: .venv/.dev
 
 benchmark-planner: .venv/.engine
 	$(BIN)/python -m benchmarks.planner
+
+benchmark-faults: .venv/.dev
+	$(BIN)/python -m benchmarks.guard
+	$(BIN)/python -m benchmarks.faults
 
 calibrate: .venv/.engine
 	$(BIN)/python -m benchmarks.calibration --write

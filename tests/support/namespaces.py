@@ -62,6 +62,10 @@ class Host:
         )
         return int(fields[0]), int(fields[8])
 
+    def run(self, *command):
+        """As root, in its namespaces."""
+        subprocess.run(["nsenter", "--net", "--mount", "--target", str(self.sshd.pid), *command], check=True)
+
     def processes(self):
         """The product's, which all have the worker's folder as their own."""
         found = []

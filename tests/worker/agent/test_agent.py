@@ -3,8 +3,10 @@
 import asyncio
 import os
 import signal
+import socket
 import stat
 
+import msgpack
 import pytest
 import zmq
 import zmq.asyncio
@@ -13,6 +15,7 @@ from sparkconsole.cluster.nodes import Nodes
 from sparkconsole.cluster.prompter import Prompter
 from sparkconsole.cluster.provisioning import Provisioner
 from worker import rpc
+from worker.agent.follower import DOUBT_S
 from worker.errors import SparkError
 from worker.folders import AgentFiles
 from worker.protocol import (
@@ -29,9 +32,11 @@ from worker.protocol import (
     Retire,
     Stop,
     Timing,
+    codec,
 )
 from worker.sockets import LaunchSockets, new_secret, tcp
 from worker.spec.layout import ClusterSection, Layout
+from worker.wire import MAX_MESSAGE_BYTES
 
 
 @pytest.fixture
@@ -73,6 +78,7 @@ async def claim(node, launch, index):
 async def commit(agents, launch):
     ports = [(await claim(node, launch, index)).peer_port for index, node in enumerate(agents)]
     await agents[0].ask(Commit(launch_id=launch.id, peer_ports=ports), Done)
+    return ports
 
 
 async def until(node, is_met):
@@ -150,12 +156,39 @@ async def test_another_version_may_greet_and_stop_but_not_launch(agents, launch,
         await claim(head, launch(), 0)
 
 
-async def test_malformed_messages_leave_it_serving(agents):
+async def test_malformed_and_oversized_messages_leave_it_serving(agents, launch):
+    await claim(agents[0], ours := launch(), 0)
+    nonsense = {
+        b"unreadable message": [
+            *(b"", b"\xc1", b"\x92\x01\x02", b"\x92\xa4Stop\x80", b"\x91" * 100_000, b"\xdd\xff\xff\xff\xff"),
+            msgpack.packb(["Claim", {"launch": ours.model_dump(), "index": 2}]),
+            msgpack.packb(["Reach", {"addresses": ["127.0.0.1"] * 100_000}]),
+        ],
+        b"does not answer Done": [codec.encode(Done())],
+        b"another number of nodes": [codec.encode(Commit(launch_id="one", peer_ports=[]))],
+    }
     with zmq.Context() as context, context.socket(zmq.DEALER) as dealer:
-        dealer.rcvtimeo = 10_000
+        dealer.rcvtimeo, dealer.linger = 10_000, 0
         dealer.connect(f"ipc://{AgentFiles(0).socket}")
         dealer.send(b"one frame")
-        for payload in (b"", b"\xc1", b"\x92\x01\x02", b"\x92\xa4Stop\x80"):
-            dealer.send_multipart([b"7", b"2", payload])
-            assert b"unreadable message" in dealer.recv_multipart()[2]
+        for refusal, payloads in nonsense.items():
+            for payload in payloads:
+                dealer.send_multipart([b"7", rpc._VERSION, payload])
+                assert refusal in dealer.recv_multipart()[2]
+        with dealer.get_monitor_socket(zmq.EVENT_DISCONNECTED) as monitor:
+            dealer.send_multipart([b"8", rpc._VERSION, bytes(MAX_MESSAGE_BYTES + 1)])
+            assert monitor.poll(10_000), "it hangs up on an oversized message"
+            dealer.disable_monitor()
     assert (await agents[0].ask(Hello(), Greeting)).info.cores == os.cpu_count()
+    assert (await until(agents[0], lambda status: status.id)).state == "starting"
+
+
+@pytest.mark.full
+async def test_a_stranger_at_a_followers_port_is_not_taken_for_the_head_leaving(agents, launch):
+    ports = await commit(agents, launch().model_copy(update={"timing": Timing()}))
+    await until(agents[1], lambda status: status.engine_pids)
+    with socket.create_connection(("127.0.0.1", ports[1])) as stranger:
+        stranger.sendall(b"GET / HTTP/1.1\r\n\r\n" * 10)
+    await asyncio.sleep(DOUBT_S + 0.3)
+    await agents[1].refresh()
+    assert agents[1].launch.state == "starting"

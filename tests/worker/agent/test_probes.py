@@ -86,6 +86,6 @@ def test_link_traffic_is_both_rdma_halves_plus_tcp_and_a_reset_draws_no_spike(tm
 
     assert sent(0, 0, 0) == Traffic(None, None)
     kernel.traffic["enp1s0f0np0"].bytes_sent = kernel.traffic["enP7s7"].bytes_sent = 50
-    assert sent(2, 1000, 3000) == Traffic((4000 * 4 + 50) * 8 / 2, 0)
+    assert sent(2, 1000, 3000) == Traffic((4000 * 4 + 50) * 8 / 2, 0, 4000 * 4 * 8 / 2, "enP7s7", 50 * 8 / 2)
     assert sent(3, 10, 9000).tx_bits_per_s is None
     assert sent(4, 11, 9000).tx_bits_per_s == 32

@@ -1,0 +1,122 @@
+"""Each live check on a made-up run of Sparks, with and without its fault."""
+
+import pytest
+
+from sparkconsole.doctor.expectation import expectation_of
+from sparkconsole.doctor.live import LIVE, live_findings
+from sparkconsole.doctor.window import Expected, Window
+from sparkconsole.layout.memory import choose_to_start
+from sparkconsole.plan.planner import make_plan
+from tests.support.recordings import sample_at
+from worker.protocol import Failure, LaunchStatus, NodeInfo
+
+IDLE = {"decode_tokens_per_s": 0, "requests_running": 0, "tokens_per_step": None, "draft_acceptance": None}
+CRAWLING = {"decode_tokens_per_s": 5}
+
+
+def window(one=None, every=None, engine=None, launch=None, count=4, has_plan=True):
+    """`one` changes the last node's samples alone."""
+
+    def sample(second, node):
+        usual = sample_at(second, node)
+        changes = {"rdma_tx_bits_per_s": 3e9, "other_interface": "enP7s7", "other_tx_bits_per_s": 4e4}
+        changes |= (every or {}) | (one or {} if node == count - 1 else {})
+        return usual.model_copy(update=changes | {"engine": usual.engine.model_copy(update=engine)})
+
+    hosts = [f"n{number}" for number in range(1, count + 1)]
+    infos = [
+        NodeInfo(hostname=host, machine=host, architecture="", cores=1, memory_total_bytes=1, gpus=["GB10"])
+        for host in hosts
+    ]
+    status = LaunchStatus(
+        id="", name="", digest="", model="", summary="", node="n1", expects_rdma=True, line_bits_per_s=100e9
+    )
+    seconds = [
+        (sample(second, 0), [sample(second, node) for node in range(count)]) for second in range(45, 55)
+    ]
+    plan = (lambda *_: Expected(22, 1.9, "memory bandwidth")) if has_plan else None
+    return Window(hosts, infos, seconds, status.model_copy(update=launch), plan)
+
+
+RESTARTED = {"restarts": 2, "restarted_after": Failure(node="n4", message="its agent is gone")}
+FAULTS = [
+    ("low-clock", "n4: it is stuck at 799 MHz", window({"gpu_clock_mhz": 799, "power_w": 19})),
+    ("low-clock", "n1: it is stuck at 513 MHz", window({"gpu_clock_mhz": 513}, count=1)),
+    ("heat", "n4: it is at 92°", window({"temperature_c": 92})),
+    ("heat", "n4: it is at 80°, the others at 62°", window({"temperature_c": 80})),
+    ("straggler", "n2: it runs at 1200 MHz, the others at 2405", window({"gpu_clock_mhz": 1200}, count=2)),
+    ("straggler", "n4: its GPU is at 30%", window({"gpu_percent": 30})),
+    ("straggler", "n4: its CPU is at 100%", window({"cpu_percent": 100}, {"gpu_percent": None})),
+    ("straggler", "n4: it draws 12 W", window({"power_w": 12})),
+    ("nccl-on-tcp", "nothing by RDMA", window(every={"rdma_tx_bits_per_s": 0})),
+    (
+        "wrong-interface",
+        "n4: the fabric is silent while 900 Mb/s leave on enP7s7",
+        window(every={"rdma_tx_bits_per_s": 0, "link_tx_bits_per_s": 900, "other_tx_bits_per_s": 9e8}),
+    ),
+    (
+        "preemption",
+        "(99% full) ran out, and 20 running",
+        window(engine={"preemptions_per_s": 2, "kv_used_tokens": 248_000}),
+    ),
+    (
+        "speculation",
+        "1.5 tokens a step, with 7% of drafts accepted, and pays only from about 1.9",
+        window(engine={"tokens_per_step": 1.5, "draft_acceptance": 0.07}),
+    ),
+    ("speculation", "from about 1.2", window(engine={"tokens_per_step": 1.1}, has_plan=False)),
+    (
+        "slow",
+        "n4: it decodes 5 tok/s, where the plan has 22, and its link is 95% used",
+        window({"link_tx_bits_per_s": 95e9}, engine=CRAWLING),
+    ),
+    ("slow", "its CPU is 99% used", window({"cpu_percent": 99}, engine=CRAWLING)),
+    ("slow", "nothing is saturated", window(every={"gpu_percent": 40}, engine=CRAWLING)),
+    (
+        "restart",
+        "n4: the layout has restarted 2 times, last after this: its agent is gone",
+        window(launch=RESTARTED),
+    ),
+]
+HEALTHY = {
+    "decoding": window(),
+    "a deliberate cap on all": window(every={"gpu_clock_mhz": 2000}),
+    "a deliberate cap on one": window({"gpu_clock_mhz": 2000, "power_w": 18}),
+    "idle GPUs": window(
+        {"gpu_clock_mhz": 208}, {"gpu_percent": 0, "link_tx_bits_per_s": 0, "rdma_tx_bits_per_s": 0}, IDLE
+    ),
+    "a long prefill": window(engine=IDLE | {"requests_running": 1, "prefill_tokens_per_s": 0}),
+    "decoding beside a prefill": window(engine=CRAWLING | {"prefill_tokens_per_s": 700}),
+    "an engine that is meant to use TCP": window(
+        every={"rdma_tx_bits_per_s": 0}, launch={"expects_rdma": False}
+    ),
+    "a download on the LAN": window({"other_tx_bits_per_s": 9e8}),
+    "one node's clients": window(every={"link_tx_bits_per_s": 0, "other_tx_bits_per_s": 9e8}, count=1),
+    "a full cache that preempts nothing": window(engine={"kv_used_tokens": 250_000, "preemptions_per_s": 0}),
+    "a restart of long ago": window(launch=RESTARTED | {"serving_since": -2 * 86400}),
+}
+
+
+@pytest.mark.parametrize(("check", "text", "subject"), FAULTS, ids=[each[1] for each in FAULTS])
+def test_a_fault_trips_its_check_alone(check, text, subject):
+    (finding,) = live_findings(subject)
+    assert finding.check == check and text in str(finding) and finding.fix
+
+
+def test_every_check_has_a_fault():
+    assert {each[0] for each in FAULTS} == {check.name for check in LIVE}
+
+
+@pytest.mark.parametrize("name", HEALTHY)
+def test_what_is_healthy_trips_none(name):
+    assert live_findings(HEALTHY[name]) == []
+
+
+def test_the_plan_says_from_when_kimi_k3s_draft_pays():
+    plan = make_plan(choose_to_start("kimi-k3-16x-gb10", []), asks_the_hub=False)
+    expect = expectation_of(plan.forecast.setup)
+    usual = expect(1, 1000, None)
+    assert usual.tokens_per_s == plan.forecast.decode.tokens_per_s
+    plain = make_plan(choose_to_start("kimi-k3-16x-gb10", ["speculation="]), asks_the_hub=False)
+    at_break_even = expect(1, 1000, usual.break_even_tokens_per_step)
+    assert at_break_even.tokens_per_s == pytest.approx(plain.forecast.decode.tokens_per_s, rel=0.05)

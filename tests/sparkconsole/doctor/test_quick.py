@@ -1,0 +1,278 @@
+"""Each quick check on healthy Sparks, and with the one fault that it is for."""
+
+import asyncio
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from sparkconsole.cluster.fabric import fabric_among, probe_networks
+from sparkconsole.doctor.case import Case, Patient, run_checks
+from sparkconsole.doctor.quick import QUICK
+from tests.sparkconsole.cluster.test_fabric import cable, lan, node
+from tests.support.gb10 import MEMINFO, fake_gb10, write
+from worker.agent.probes.machine import Machine
+from worker.protocol import Holder, Inspection, LaunchStatus, Obstacle
+from worker.spec.layout import Layout
+
+GIB = 2**30
+PORT, HALF = "enp1s0f0np0", "enP2p1s0f0np0"
+SYSTEM = {
+    "run/systemd/system/x": "",
+    "sys/class/dmi/id/bios_version": "5.36",
+    f"sys/class/net/{PORT}/device/current_link_width": 4,
+    f"sys/class/net/{PORT}/device/current_link_speed": "32.0 GT/s PCIe",
+}
+WHOLE = {"place": "/hub/a--b", "is_there": True, "missing": [], "held_bytes": 60e9, "is_writable": True}
+ABSENT = WHOLE | {"is_there": False, "missing": ["config.json"], "held_bytes": 0}
+LAUNCH = LaunchStatus(id="", name="", digest="", model="", summary="", node="n1", first_answer=" four,")
+HOG = Holder(pid=77, name="VLLM::Worker", memory_bytes=90 * 10**9)
+
+
+def sockets(*gigabytes):
+    files = {f"sys/devices/system/node/node{at}/cpulist": "0-15" for at in range(len(gigabytes))}
+    return files | {
+        f"sys/devices/system/node/node{at}/meminfo": f"Node {at} MemTotal:  {size * 2**20} kB"
+        for at, size in enumerate(gigabytes)
+    }
+
+
+def spark(number, files=None, gids=(3, 3), lingers=True, without=None, ports=None, info=None):
+    """What the real probes read from a GB10's kernel files. It has no GPUDirect, as none has."""
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setattr("os.getuid", lambda: 1000)
+        monkeypatch.setenv("LOGNAME", "me")
+        fake_gb10(root := Path(folder), monkeypatch, number, gids).addresses.pop(without, None)
+        write(root, SYSTEM | {"var/lib/systemd/linger/me" if lingers else "x": ""} | (files or {}))
+        read = Machine(root).describe()
+    interfaces = [own.model_copy(update=(ports or {}).get(own.name)) for own in read.interfaces]
+    return read.model_copy(update={"machine": str(number), "interfaces": interfaces, **(info or {})})
+
+
+def case_of(
+    second=None, seen=None, model=WHOLE, disk=None, patient=None, layout=None, dead=(), infos=None, **more
+):
+    """Two Sparks, of which the second gets the fault."""
+    infos = infos or [spark(1), spark(2, **(second or {}))]
+    layout = Layout(
+        **{
+            "model": "a/b",
+            "engine": "vllm",
+            "parallel": {"tp": len(infos)},
+            "cluster": {"nodes": len(infos)},
+            **(layout or {}),
+        }
+    )
+    name = "a/b:GGUF" if layout.engine == "llama.cpp" else layout.model
+    nodes = [node(at, [], dead, info) for at, info in enumerate(infos, start=1)]
+    inspection = Inspection(now=0, available_bytes=110 * GIB)
+    supplies = {"models": {name: WHOLE}, "cache": "/hub", "cache_free_bytes": 1e12, "state_free_bytes": 1e12}
+    patients = [
+        Patient(each.name, each.info, at, None, inspection, supplies, clock_error_s=0.1)
+        for at, each in enumerate(nodes)
+    ]
+    faulty = {
+        "inspection": inspection.model_copy(update=seen),
+        "supplies": supplies | {"models": {name: model}} | (disk or {}),
+    }
+    patients[-1] = replace(patients[-1], **faulty, **(patient or {}))
+    networks = asyncio.run(probe_networks(nodes))
+    return Case(layout, patients, networks=networks, fabric=fabric_among(networks, nodes), **more)
+
+
+def ring_of(*numbers):
+    """Each has a cable to the node whose number is one more, and one to that which is one less."""
+    ends = [[lan(n), cable(0, n, n), cable(1, (n - 2) % 4 + 1, n)] for n in numbers]
+    return [
+        spark(n, info={"interfaces": [own.model_copy(update={"gid_index": 3}) for own in each]})
+        for n, each in zip(numbers, ends, strict=True)
+    ]
+
+
+def dropping_large_packets():
+    case = case_of()
+    common = replace(case.fabric.common, drops_large_packets=[("n2", "n1")])
+    return replace(case, fabric=replace(case.fabric, common=common))
+
+
+def serving(answer):
+    return case_of(infos=[spark(1)], patient={"launch": LAUNCH.model_copy(update={"first_answer": answer})})
+
+
+X86 = {"gpus": ["NVIDIA RTX 4090"], "architecture": "x86_64", "cpu_flags": ["avx2", "fma"]}
+CPU_ONLY = X86 | {"gpus": []}
+KT = {"engine": "ktransformers"}
+IN_USE = Obstacle(cause="port 8000 is in use", fix="free it")
+FAULTS = [
+    ("ssh", "error", "Connection refused", lambda: case_of(unreachable={"n2": "Connection refused"})),
+    (
+        "versions",
+        "warning",
+        "its firmware is 5.40, and 5.36 on n1",
+        lambda: case_of({"files": {"sys/class/dmi/id/bios_version": "5.40"}}),
+    ),
+    (
+        "updates",
+        "note",
+        "driver 570.1 is now 580.95.05",
+        lambda: case_of(good_versions={"n2": {"driver": "570.1"}}),
+    ),
+    ("clocks", "warning", "1m30s behind", lambda: case_of(patient={"clock_error_s": -90})),
+    (
+        "kernel",
+        "warning",
+        "kho=off",
+        lambda: case_of({"files": {"proc/meminfo": f"{MEMINFO}CmaTotal: 0 kB\nCmaFree: 940604 kB"}}),
+    ),
+    ("lingering", "warning", "RemoveIPC", lambda: case_of({"lingers": False})),
+    (
+        "lingering",
+        "warning",
+        "kills",
+        lambda: case_of(
+            {"lingers": False, "files": {"etc/systemd/logind.conf": "#RemoveIPC=yes\nKillUserProcesses=yes"}}
+        ),
+    ),
+    (
+        "lingering",
+        "warning",
+        "only at a login",
+        lambda: case_of({"lingers": False}, layout={"serve": {"restart": "boot"}}, image="i"),
+    ),
+    (
+        "hardware",
+        "error",
+        "lacks avx512f",
+        lambda: case_of(infos=[spark(1, info=X86)], layout=KT | {"quantization": "amxint4"}),
+    ),
+    (
+        "hardware",
+        "warning",
+        "no AVX2",
+        lambda: case_of(infos=[spark(1, info=CPU_ONLY | {"cpu_flags": ["avx"]})]),
+    ),
+    (
+        "numa",
+        "warning",
+        "412 GB, 68.7 GB",
+        lambda: case_of(infos=[spark(1, sockets(384, 64), info=X86)], layout=KT),
+    ),
+    (
+        "numa",
+        "warning",
+        "--numa distribute",
+        lambda: case_of(infos=[spark(1, sockets(64, 64), info=CPU_ONLY)], layout={"engine": "llama.cpp"}),
+    ),
+    (
+        "memory",
+        "warning",
+        "needs 104.5 GB (the most is held by VLLM::Worker",
+        lambda: case_of(seen={"available_bytes": 30 * GIB, "largest": [HOG]}),
+    ),
+    (
+        "memory",
+        "warning",
+        "2.0 GB of GPU memory",
+        lambda: case_of(
+            infos=[spark(1, info=X86 | {"gpu_memory_bytes": 24e9})], seen={"gpu_available_bytes": 2e9}
+        ),
+    ),
+    ("leftovers", "warning", "`kill 77`", lambda: case_of(seen={"stray_engines": [HOG]})),
+    (
+        "leftovers",
+        "warning",
+        "docker rm --force old",
+        lambda: case_of(patient={"docker": {"trouble": None, "containers": ["old"]}}),
+    ),
+    ("ports", "error", "port 8000", lambda: case_of(seen={"ports": [IN_USE]})),
+    ("disk", "warning", "about 60 GB more", lambda: case_of(model=ABSENT, disk={"cache_free_bytes": 9e9})),
+    ("disk", "error", "cannot write to /hub/a--b", lambda: case_of(model=ABSENT | {"is_writable": False})),
+    ("disk", "error", "has hung", lambda: case_of(patient={"storage_trouble": "it has hung"})),
+    ("model", "note", "lacks 2.safetensors", lambda: case_of(model=WHOLE | {"missing": ["2.safetensors"]})),
+    (
+        "model",
+        "error",
+        "lacks 2.safetensors",
+        lambda: case_of(model=WHOLE | {"missing": ["2.safetensors"]}, layout={"model": "/m"}),
+    ),
+    (
+        "container",
+        "error",
+        "usermod",
+        lambda: case_of(patient={"docker": {"trouble": ["denied", "usermod"], "containers": []}}),
+    ),
+    (
+        "program",
+        "error",
+        "vllm was not",
+        lambda: case_of(seen={"programs": [Obstacle(cause="vllm was not found", fix="install it")]}),
+    ),
+    ("answer", "note", "'!!'", lambda: serving("!!")),
+    ("reachability", "warning", "so the launch uses 192.0.2.0/24", lambda: case_of(dead=("198.18.",))),
+    ("reachability", "error", "no IPv4 network", lambda: case_of(dead=("19",))),
+    ("ring", "warning", "along the cables: n1, n3, n2, n4", lambda: case_of(infos=ring_of(1, 3, 2, 4))),
+    ("mtu", "warning", "an MTU of 1000, and n1 of 1500", lambda: case_of({"ports": {HALF: {"mtu": 1000}}})),
+    ("mtu", "warning", "small packets reach n1", dropping_large_packets),
+    (
+        "gid",
+        "warning",
+        "no RoCE v2 GID",
+        lambda: case_of({"files": {"sys/class/infiniband/rocep1s0f0/ports/1/gids/3": ""}}),
+    ),
+    ("gid", "note", "different GID indices", lambda: case_of({"gids": (3, 5)})),
+    ("pcie", "warning", f"{HALF} is cabled but has no address", lambda: case_of({"without": HALF})),
+    (
+        "pcie",
+        "warning",
+        f"on the subnet of {PORT}",
+        lambda: case_of({"ports": {HALF: {"address": "198.18.0.99/24"}}}),
+    ),
+    (
+        "pcie",
+        "warning",
+        "1 PCIe lanes, good for 32 Gb/s",
+        lambda: case_of({"files": {f"sys/class/net/{PORT}/device/current_link_width": 1}}),
+    ),
+]
+HEALTHY = {
+    "two Sparks": case_of,
+    "a GID index that differs between nodes": lambda: case_of({"gids": (4, 4)}),
+    "a ring in its order": lambda: case_of(infos=ring_of(1, 2, 3, 4)),
+    "a launch's own ports and memory": lambda: case_of(
+        seen={"ports": [IN_USE], "available_bytes": GIB, "stray_engines": [HOG]}, patient={"launch": LAUNCH}
+    ),
+    "a container's own shared memory": lambda: case_of({"lingers": False}, image="i"),
+    "shared memory that is kept": lambda: case_of(
+        {"lingers": False, "files": {"etc/systemd/logind.conf.d/a.conf": "RemoveIPC = no"}}
+    ),
+    "the kernel fault on a lone node": lambda: case_of(
+        infos=[spark(1, info={"has_broken_rdma_kernel": True})]
+    ),
+    "another kind of node": lambda: case_of(
+        {"info": X86 | {"architecture": "other", "versions": {"kernel": "5"}}}
+    ),
+    "even sockets": lambda: case_of(infos=[spark(1, sockets(384, 384), info=X86)], layout=KT),
+    "a sane answer": lambda: serving(" Four!"),
+    "a read-only cache that has the model": lambda: case_of(model=WHOLE | {"is_writable": False}),
+}
+
+
+@pytest.mark.parametrize(
+    ("check", "severity", "text", "make"), FAULTS, ids=[f"{each[0]}: {each[2]}" for each in FAULTS]
+)
+def test_a_fault_trips_its_check(check, severity, text, make):
+    case = make()
+    finding, *others = (each for each in run_checks(QUICK, case) if each.check == check)
+    assert (finding.severity, text in str(finding)) == (severity, True) and finding.fix
+    assert finding.host == case.nodes[-1].name or check in ("reachability", "ring")
+    assert not others or check == "reachability"
+
+
+def test_every_check_has_a_fault():
+    assert {each[0] for each in FAULTS} == {check.name for check in QUICK}
+
+
+@pytest.mark.parametrize("name", HEALTHY)
+def test_what_is_healthy_trips_none(name):
+    assert run_checks(QUICK, HEALTHY[name]()) == []

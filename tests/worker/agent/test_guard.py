@@ -1,0 +1,102 @@
+"""The memory guard on scripted readings and a scripted clock, and the page cache on a real file."""
+
+import os
+import shutil
+import subprocess
+import threading
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from worker.agent import page_cache
+from worker.agent.guard import GIB, Budget, MemoryGuard, guarding
+from worker.protocol import Hardware
+from worker.spec.headroom import needed_bytes
+from worker.spec.layout import Layout
+
+TOTAL, AVAILABLE = int(121.7 * GIB), 113 * GIB
+
+
+def budget_of(fraction, unified=TOTAL, **serve):
+    return Budget.of(Layout(model="a/b", memory_fraction=fraction, serve=serve), AVAILABLE, unified)
+
+
+def acts_at(budget, available, until_s=120):
+    guard, now = MemoryGuard(budget), 0
+    while now < until_s:
+        if guard.judge(now, available(now)):
+            return now
+        now += guard.pause_s(available(now))
+    return None
+
+
+def loading_to(gibibytes_left):
+    return lambda now: max(gibibytes_left * GIB, AVAILABLE - 14 * GIB * now)
+
+
+@given(st.floats(0.4, 0.95), st.floats(0, 40), st.floats(0, 3))
+def test_a_fall_at_14_gib_a_second_is_stopped_within_200_ms_of_the_budget(fraction, margin, calm_s):
+    budget = budget_of(fraction)
+    moment = acts_at(budget, lambda now: budget.line_bytes + GIB * (margin - 14 * max(0, now - calm_s)))
+    assert 0 <= moment - (calm_s + margin / 14) <= 0.2
+
+
+@pytest.mark.parametrize(
+    ("fraction", "available"),
+    [
+        (0.8, loading_to(8)),
+        (0.9, loading_to(1.5)),
+        (0.9, lambda now: loading_to(2)(now) - GIB * (int(now) % 2)),
+        (0.7, lambda now: loading_to(22)(now) - GIB * min(15, now / 5)),
+        (0.3, lambda now: loading_to(70)(now) - GIB * min(30, 5 * max(0, now - 20))),
+    ],
+    ids=[
+        "a fast load",
+        "K3 at 0.90",
+        "K3's prefills",
+        "slow growth past the budget",
+        "another program loads",
+    ],
+)
+def test_it_leaves_alone(fraction, available):
+    assert acts_at(budget_of(fraction), available) is None
+
+
+def test_a_slow_leak_ends_at_the_floor_which_can_be_raised():
+    def leaking(now):
+        return GIB * (10 - now / 10)
+
+    assert acts_at(budget_of(0.8), leaking) == pytest.approx(95, abs=0.1)
+    assert acts_at(budget_of(0.8, None, memory_floor_gib=4), leaking) == pytest.approx(60, abs=0.1)
+
+
+@pytest.mark.parametrize(("floor", "acts"), [(0.5, True), (0, False)])
+def test_a_floor_of_zero_turns_it_off(floor, acts):
+    has_acted, readings = threading.Event(), iter([5 * GIB, 0])
+    with guarding(
+        budget_of(0.8, memory_floor_gib=floor), lambda: next(readings, 0), lambda _: has_acted.set()
+    ):
+        assert has_acted.wait(10 if acts else 0.3) == acts
+
+
+@pytest.mark.parametrize(
+    ("gpu", "is_greedy", "floor", "needed"),
+    [("GB10", True, 0.5, 80), ("GB10", False, 0.5, 30), ("H100", True, 0.5, 0.5), ("GB10", True, 0, 0)],
+)
+def test_the_headroom_that_a_start_needs(gpu, is_greedy, floor, needed):
+    hardware = Hardware(architecture="", cores=1, memory_total_bytes=100 * GIB, gpus=[gpu])
+    layout = Layout(model="a/b", serve={"memory_floor_gib": floor})
+    assert needed_bytes(layout, hardware, is_greedy, 30 * GIB) == needed * GIB
+
+
+def test_only_the_weights_leave_the_page_cache(tmp_path):
+    if not shutil.which("fincore") or "tmpfs" in subprocess.check_output(
+        ["stat", "-fc", "%T", tmp_path], text=True
+    ):
+        pytest.skip("needs fincore, and a disk")
+    files = [tmp_path / "model.safetensors", tmp_path / "other"]
+    for path in files:
+        path.write_bytes(os.urandom(2**20))
+    page_cache.release(page_cache.weight_files([str(tmp_path)]))
+    assert subprocess.check_output(["fincore", "-nbo", "RES", *files]).split() == [b"0", b"1048576"]
