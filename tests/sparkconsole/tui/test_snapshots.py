@@ -8,6 +8,7 @@ import pytest
 
 from sparkconsole.conversation import Conversation, Message, ToolCall
 from sparkconsole.tui.app import ConsoleApp
+from sparkconsole.tui.views.doctor import DoctorView
 from sparkconsole.tui.views.models import ModelsView
 from tests.support.recordings import MOMENTS, Still, made_up_run
 from tests.support.screen import screen_text, shows
@@ -40,12 +41,13 @@ async def test_every_view(sandbox, monkeypatch, size, count, state):
     recording, screens = made_up_run(count), []
     rows = [["acme/big", node, "1.6 TB", "2m10s ago", "complete"] for node in recording.nodes]
     monkeypatch.setattr(ModelsView, "do_reload", lambda view: view.fill(rows))
+    monkeypatch.setattr(DoctorView, "can_check", lambda view: False)
     async with (app := ConsoleApp(lambda prompter: Still(recording, MOMENTS[state]))).run_test(
         size=size
     ) as pilot:
         await pilot.pause()
         app.chat.turn_to(Conversation(messages=MESSAGES))
-        for key in "123578":
+        for key in "1235678":
             await pilot.press(key)
             if key == "5":
                 await shows(app, "fits on")

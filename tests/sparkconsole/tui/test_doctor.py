@@ -1,0 +1,25 @@
+import socket
+import zipfile
+
+from sparkconsole.cluster.cluster import Cluster
+from sparkconsole.layout.memory import choose_to_start
+from sparkconsole.tui.app import ConsoleApp
+from tests.support.screen import shows
+
+
+async def test_it_checks_on_opening_and_again_on_request_and_saves_a_report(sandbox, tiny_model, monkeypatch):
+    sandbox.write_layout(tiny_model, hosts=["local"])
+    monkeypatch.chdir(sandbox.folder)
+    app = ConsoleApp(lambda prompter: Cluster(choose_to_start("tiny", None), prompter))
+    async with app.run_test(size=(120, 40)) as pilot:
+        with socket.create_server(("127.0.0.1", sandbox.port)):
+            await pilot.press("6")
+            await shows(app, f"port {sandbox.port} is in use")
+        await pilot.press("r")
+        await shows(app, "ports, disk")
+        await pilot.press("x")
+        await shows(app, "Save the report where?")
+        await pilot.press("enter")
+        await shows(app, "Saved ")
+    with zipfile.ZipFile(next(sandbox.folder.glob("*.zip"))) as bundle:
+        assert b'"ports"' in bundle.read("report.json")
