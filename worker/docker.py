@@ -3,6 +3,7 @@
 import getpass
 import hashlib
 import json
+import os
 import re
 import subprocess
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from worker.errors import SparkError
 
 TIMEOUT_S = 60
 LABEL = "sparkconsole.launch"
+OWNER_LABEL = f"sparkconsole.user={os.getuid()}"
 
 _ON_THE_HOST = "or set runtime.executable to run the engine on the host"
 # By what Docker says: the cause, and the fix.
@@ -94,4 +96,4 @@ def main_pid(container: str) -> int:
 
 
 def our_containers() -> list[str]:
-    return run("ps", "--filter", f"label={LABEL}", "--format", "{{.Names}}").split()
+    return run("ps", "--filter", f"label={OWNER_LABEL}", "--format", "{{.Names}}").split()

@@ -32,6 +32,7 @@ class Interface(Message):
     is_wireless: bool = False
     rdma_device: str | None = None
     gid_index: int | None = None
+    pcie_link: str | None = None  # its bus address, which the ports of one card or one half share
     pcie_lanes: int | None = None
     pcie_transfers_per_s: float | None = None  # of one lane
 
@@ -63,6 +64,7 @@ class NodeInfo(Hardware):
     machine: str
     versions: dict[str, str] = {}
     interfaces: list[Interface] = []
+    unplugged: list[Interface] = []  # those that have an address, but no link
     has_broken_rdma_kernel: bool = False
     logout_kills_processes: bool = False
     logout_removes_shared_memory: bool = False
@@ -301,6 +303,7 @@ class LaunchStatus(Message):
     serving_since: float | None = None
     vitals: Vitals = Vitals()
     suspicion: Failure | None = None  # why it is stalled, while it may yet recover
+    will_restart: bool = False  # if it fails
     restarts: int = 0
     restarted_after: Failure | None = None
     findings: list[Finding] = []
@@ -368,11 +371,14 @@ class Inspection(Message):
 
 
 class Trial(Message):
-    """One node's side of a measurement. Of a link, the side without a `peer` listens."""
+    """One node's side of a measurement. Of a link, the side without a `peer` listens.
+
+    `compute` measures the node and then joins the all-reduce, and `all-reduce` only joins it.
+    """
 
     launch: Launch
     index: int
-    kind: Literal["tcp", "rdma bandwidth", "rdma latency", "compute"]
+    kind: Literal["tcp", "rdma bandwidth", "rdma latency", "compute", "all-reduce"]
     port: int
     interface: Interface | None = None
     peer: str | None = None

@@ -10,7 +10,7 @@ import typer
 from sparkconsole.cli.terminal import Terminal, print_json, require_free, run, tell
 from sparkconsole.cluster.cluster import Cluster
 from sparkconsole.cluster.doctoring import examine
-from sparkconsole.cluster.sharing import bundle_name, write_bundle
+from sparkconsole.cluster.sharing import CAVEAT, bundle_name, write_bundle
 from sparkconsole.doctor.case import listed
 from sparkconsole.doctor.report import MARKS, Report
 from sparkconsole.layout.memory import choose_for_console
@@ -39,7 +39,7 @@ def doctor(
                 _print_report(report)
             if path:
                 await write_bundle(cluster, report, path)
-                tell(f"Saved {path}. Keys and tokens are removed; host names, addresses and paths are not.")
+                tell(f"Saved {path}. {CAVEAT}")
             return report
 
     if run(work()).has_errors:

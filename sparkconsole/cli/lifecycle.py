@@ -9,7 +9,8 @@ from sparkconsole.text import printable
 
 async def start(cluster: Cluster, terminal: Terminal, force: bool = False) -> bool:
     is_new = await terminal.showing(cluster.progress, cluster.up(force))
-    for notice in cluster.reading().notices:
+    reading = cluster.diagnosed(cluster.reading())
+    for notice in (*reading.notices, *(each for each in reading.findings if each.severity == "note")):
         tell(f"note: {notice}")
     return is_new
 

@@ -40,8 +40,8 @@ class Cluster(Feed):
         self, choice: Choice, prompter: Prompter | None = None, timing: Timing | None = None
     ) -> None:
         self.choice = choice
-        self._prompter = prompter or Prompter()
-        super().__init__(Nodes(choice.layout.cluster, self._prompter))
+        self.prompter = prompter or Prompter()
+        super().__init__(Nodes(choice.layout.cluster, self.prompter))
         self.timing = timing or Timing()
         self._intent: State | None = None
         self._starter: Starter | None = None
@@ -112,7 +112,7 @@ class Cluster(Feed):
         self.check_startable()
         self._intent = "starting"
         try:
-            self._starter = Starter(self.choice, self.nodes, self._prompter, self.timing)
+            self._starter = Starter(self.choice, self.nodes, self.prompter, self.timing)
             with overrides_restored_on_failure(self.choice):
                 await self._stop_elsewhere()
                 is_new = await self._starter.serve(force)
@@ -125,7 +125,7 @@ class Cluster(Feed):
 
     async def pull(self) -> None:
         """Brings the layout's model to its nodes, without disturbing what they serve."""
-        await Starter(self.choice, self.nodes, self._prompter, self.timing).pull()
+        await Starter(self.choice, self.nodes, self.prompter, self.timing).pull()
 
     @property
     def needs_this_console(self) -> bool:
@@ -147,7 +147,7 @@ class Cluster(Feed):
         try:
             was_running = await stop_layout(self.choice.name, self.nodes)
             for earlier in abandoned_clusters(self.choice):
-                with Nodes(earlier, self._prompter) as nodes:
+                with Nodes(earlier, self.prompter) as nodes:
                     was_running |= await stop_layout(self.choice.name, nodes)
         finally:
             self._intent = None
@@ -214,7 +214,7 @@ class Cluster(Feed):
 
     def _use_hosts(self, hosts: list[str]) -> None:
         self.nodes.close()
-        self.nodes = Nodes(self.choice.layout.cluster.model_copy(update={"hosts": hosts}), self._prompter)
+        self.nodes = Nodes(self.choice.layout.cluster.model_copy(update={"hosts": hosts}), self.prompter)
 
     async def _stop_elsewhere(self) -> None:
         """Hosts that the new launch shares with the old one get their question later, after the download."""
@@ -222,13 +222,13 @@ class Cluster(Feed):
         for earlier in abandoned_clusters(self.choice):
             if not set(earlier.hosts).isdisjoint(self.nodes.section.hosts):
                 continue
-            with Nodes(earlier, self._prompter) as nodes:
+            with Nodes(earlier, self.prompter) as nodes:
                 await nodes.refresh()
                 if busy := [
                     node.name for node in nodes if node.live_launch and node.live_launch.name == name
                 ]:
                     fact = f"{name} is still running on {', '.join(busy)}"
-                    if not await self._prompter.confirm(f"{fact}. Stop it there?"):
+                    if not await self.prompter.confirm(f"{fact}. Stop it there?"):
                         raise SparkError(f"{fact}; --yes moves it, and `sparkconsole down {name}` stops it")
                     await stop_layout(name, nodes)
 

@@ -9,21 +9,23 @@ from sparkconsole.cluster.describing import describe_launch
 from sparkconsole.cluster.examining import take_case
 from sparkconsole.cluster.measuring import Measurer
 from sparkconsole.cluster.node import Node
+from sparkconsole.cluster.nodes import Nodes
 from sparkconsole.cluster.provisioning import Provisioner
 from sparkconsole.cluster.reading import Reading
-from sparkconsole.doctor.active import ACTIVE, Measurements
-from sparkconsole.doctor.case import Case, error, run_checks, warning
+from sparkconsole.doctor.active import ACTIVE, Measurements, NodeSpeed
+from sparkconsole.doctor.case import Case, applicable, error, listed, run_checks, warning
 from sparkconsole.doctor.expectation import setup_on
 from sparkconsole.doctor.live import LIVE
 from sparkconsole.doctor.quick import QUICK
 from sparkconsole.doctor.report import Report
+from sparkconsole.plan.fitting import misfit
 from worker.drivers import driver_for
 from worker.errors import SparkError
 from worker.protocol import Finding
 
 
 async def examine(cluster: Cluster, is_active: bool = False, leaves_agents: bool = False) -> Report:
-    """It starts an agent where there is none, and changes nothing else."""
+    """It starts an agent where there is none, and asks before it installs anything more."""
     cluster.check_startable()
     await cluster.refresh()
     had_none = [node for node in cluster.nodes if not (node.greeting or node.error)]
@@ -46,13 +48,13 @@ async def examine(cluster: Cluster, is_active: bool = False, leaves_agents: bool
         layout=cluster.choice.name,
         hosts=[node.name for node in cluster.nodes],
         checks=[
-            *(check.name for check in QUICK if case.nodes),
+            *(applicable(QUICK, case) if case.nodes else ()),
             *live,
-            *(check.name for check in ACTIVE if measured),
+            *(applicable(ACTIVE, measured) if measured else ()),
         ],
         findings=findings + (run_checks(ACTIVE, measured) if measured else []),
         networks=case.networks,
-        fabric=str(case.fabric) if case.fabric and len(case.machines) > 1 else None,
+        fabric=str(case.fabric) if case.fabric and case.spans_machines else None,
         measurements=measured,
         infos={node.name: node.info for node in case.nodes},
     )
@@ -75,11 +77,13 @@ async def _start_agents(cluster: Cluster) -> None:
 
 async def _case(cluster: Cluster) -> Case:
     case = await take_case(cluster.choice, cluster.nodes, cluster.timing)
-    copies = (each for node in case.nodes if node.supplies for each in node.supplies["models"].values())
-    if case.unreachable or not any(each["missing"] for each in copies):
+    if case.unreachable or not case.is_at_rest:
         return case
-    setup = await asyncio.to_thread(setup_on, cluster.choice, cluster.nodes.hardware(), asks_the_hub=True)
-    return replace(case, model_bytes=setup.model.size_bytes if setup else None)
+    choice, hardware = cluster.choice, cluster.nodes.hardware()
+    if not (setup := await asyncio.to_thread(setup_on, choice, hardware, asks_the_hub=True)):
+        return case
+    reason = await asyncio.to_thread(misfit, choice, hardware)
+    return replace(case, model_bytes=setup.model.size_bytes, is_planned=True, misfit=reason)
 
 
 async def _measure(cluster: Cluster, case: Case) -> Measurements | None:
@@ -92,12 +96,38 @@ async def _measure(cluster: Cluster, case: Case) -> Measurements | None:
         )
     if case.unreachable or not case.fabric or not all(node.inspection for node in case.nodes):
         return None
-    nodes, layout = cluster.nodes, case.layout
-    image = case.image if driver_for(layout).uses_torch else None
-    pythons = [node.python for node in nodes] if image else await Provisioner(nodes).torch_pythons(layout)
-    await Provisioner(nodes).start_agents()  # Again, since an agent that is kept waiting exits.
-    launch = describe_launch(cluster.choice, nodes, case.fabric, pythons, cluster.timing)
-    return await Measurer(launch.model_copy(update={"image": image}), nodes.all, case).measure(case.fabric)
+    nodes = cluster.nodes
+    image = case.image if driver_for(case.layout).uses_torch else None
+    launch = describe_launch(
+        cluster.choice, nodes, case.fabric, [node.python for node in nodes], cluster.timing
+    )
+    measurer = Measurer(launch.model_copy(update={"image": image}), nodes.all, case)
+    polling = asyncio.create_task(_keep_agents(nodes))
+    try:
+        links = await measurer.links(case.fabric)
+        try:
+            pythons = [node.python for node in nodes] if image else await _torch_pythons(cluster)
+        except SparkError as trouble:
+            return Measurements(links, [NodeSpeed(nodes.head.name, "unknown", trouble=str(trouble))])
+        return Measurements(links, *await measurer.nodes(case.fabric, pythons))
+    finally:
+        polling.cancel()
+
+
+async def _keep_agents(nodes: Nodes) -> None:
+    """One that hears nothing for a minute exits, and a node may wait longer than that for its turn."""
+    while True:
+        await asyncio.sleep(10)
+        await nodes.refresh()
+
+
+async def _torch_pythons(cluster: Cluster) -> list[str]:
+    provisioner, layout = Provisioner(cluster.nodes), cluster.choice.layout
+    if lacking := listed(await provisioner.lacking_torch(layout)):
+        question = f"Measuring speed needs torch. Install it in sparkconsole's own folder on {lacking}?"
+        if not await cluster.prompter.confirm(question):
+            raise SparkError(f"torch is not on {lacking}")
+    return await provisioner.torch_pythons(layout)
 
 
 def _of_the_launch(reading: Reading) -> list[Finding]:

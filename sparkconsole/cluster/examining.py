@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from contextlib import suppress
 from dataclasses import replace
 
 from sparkconsole.cluster.fabric import fabric_among, probe_networks
@@ -17,6 +16,7 @@ from worker.drivers.launching import image_for, listening_host
 from worker.errors import SparkError
 from worker.protocol import Inspect, Inspection, Timing
 from worker.spec.layout import Layout
+from worker.store.cache import HubModel, is_path
 
 INSPECTION_TIMEOUT_S = 30
 
@@ -24,7 +24,11 @@ INSPECTION_TIMEOUT_S = 30
 async def take_case(choice: Choice, nodes: Nodes, timing: Timing) -> Case:
     """Of the nodes that have an agent. The others count as unreachable."""
     layout, present = choice.layout, [node for node in nodes if node.greeting and not node.error]
-    image = image_for(layout, is_gb10=bool(present) and all(node.info.is_gb10 for node in present))
+    image = image_for(layout, is_gb10=all(node.info.is_gb10 for node in present))
+
+    for model in driver_for(layout).models(layout).values():
+        if not is_path(model):
+            HubModel.parse(model)  # Refuses a name that no node could look for.
 
     async def examine(node: Node) -> Patient:
         with node.doing("checking"):
@@ -49,10 +53,12 @@ async def take_case(choice: Choice, nodes: Nodes, timing: Timing) -> Case:
 async def _examine(node: Node, index: int, layout: Layout, image: str | None, timing: Timing) -> Patient:
     patient, driver = Patient(node.name, node.info, index, node.live_launch), driver_for(layout)
     host = listening_host(layout, head_is_remote=layout.cluster.hosts[0] != LOCAL)
-    with suppress(SparkError):  # A busy agent of another version cannot say.
+    try:
         request = Inspect(layout=layout, index=index, image=image, endpoint_host=host)
         seen = await node.ask(request, Inspection, INSPECTION_TIMEOUT_S)
         patient = replace(patient, inspection=seen, clock_error_s=seen.now - time.time())
+    except SparkError as error:
+        patient = replace(patient, agent_trouble=str(error))
     if node.slot:  # Its machine's first node has the same disks.
         return patient
     if image:

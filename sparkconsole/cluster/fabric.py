@@ -25,7 +25,10 @@ async def find_fabric(nodes: Sequence[Node]) -> Fabric:
 
 
 def fabric_among(networks: Sequence[Network], nodes: Sequence[Node]) -> Fabric | None:
-    has_rdma = all(any(own.rdma_device for own in node.info.interfaces) for node in nodes)
+    # A GB10 with no cable powers its adapter down.
+    has_rdma = all(
+        node.info.is_gb10 or any(own.rdma_device for own in node.info.interfaces) for node in nodes
+    )
     return (
         choose_fabric(networks, len(nodes), has_rdma and networks[0].name != LOOPBACK) if networks else None
     )

@@ -5,9 +5,11 @@ from dataclasses import replace
 from typing import Any
 
 from sparkconsole.cluster.node import Node
-from sparkconsole.doctor.active import AllReduce, LinkSpeed, Measurements, NodeSpeed
-from sparkconsole.doctor.case import Case
+from sparkconsole.doctor.active import AllReduce, LinkSpeed, NodeSpeed
+from sparkconsole.doctor.case import Case, Patient
 from sparkconsole.networks import Fabric, Network
+from worker.drivers import driver_for
+from worker.drivers.launching import uses_gpu
 from worker.errors import SparkError
 from worker.protocol import Figures, Launch, Trial
 
@@ -16,18 +18,30 @@ TIMEOUT_S = 240
 
 class Measurer:
     def __init__(self, launch: Launch, nodes: list[Node], case: Case) -> None:
-        self._launch, self._nodes = launch, {node.name: node for node in nodes}
+        self._launch, self._nodes, self._case = launch, {node.name: node for node in nodes}, case
         self._ports = {node.name: node.inspection.free_port for node in case.nodes if node.inspection}
 
-    async def measure(self, fabric: Fabric) -> Measurements:
-        links = [await self._link(network, *pair) for network in fabric.in_use for pair in network.ring]
-        head = next(iter(self._nodes))
+    async def links(self, fabric: Fabric) -> list[LinkSpeed]:
+        return [await self._link(network, *pair) for network in fabric.in_use for pair in network.ring]
+
+    async def nodes(self, fabric: Fabric, pythons: list[str]) -> tuple[list[NodeSpeed], AllReduce | None]:
+        """Two nodes on one machine would halve each other's speed, and NCCL cannot give them one GPU."""
+        case = self._case
+        ranks = case.machines if any(uses_gpu(case.layout, node.info) for node in case.nodes) else case.nodes
+        places = [fabric.place(node.name, pythons[node.index]) for node in ranks]
+        self._launch, port = self._launch.model_copy(update={"nodes": places}), self._ports[ranks[0].name]
         answers = await asyncio.gather(
-            *(self._ask(name, kind="compute", port=self._ports[head]) for name in self._nodes)
+            *(
+                self._ask(
+                    node.name, index, kind="compute" if node in case.machines else "all-reduce", port=port
+                )
+                for index, node in enumerate(ranks)
+            )
         )
-        figures = dict(zip(self._nodes, answers, strict=True))
-        return Measurements(
-            links, [self._speed(*each) for each in figures.items()], _all_reduce(figures, fabric)
+        figures = {node.name: answer for node, answer in zip(ranks, answers, strict=True)}
+        is_needed = driver_for(case.layout).uses_nccl(case.layout)
+        return [_speed(node, figures[node.name]) for node in case.machines], _all_reduce(
+            figures, fabric, is_needed
         )
 
     async def _link(self, network: Network, name: str, peer: str) -> LinkSpeed:
@@ -49,31 +63,29 @@ class Measurer:
             link, bits_per_s=figures.values.get("bits_per_s"), latency_s=latency_s, trouble=figures.trouble
         )
 
-    async def _ask(self, name: str, **trial: Any) -> Figures:
-        node, request = (
-            self._nodes[name],
-            Trial(launch=self._launch, index=list(self._nodes).index(name), **trial),
-        )
+    async def _ask(self, name: str, index: int = 0, **trial: Any) -> Figures:
+        node, request = self._nodes[name], Trial(launch=self._launch, index=index, **trial)
         try:
-            with node.doing("measuring its speed" if request.kind == "compute" else "measuring a link"):
+            with node.doing("measuring a link" if request.interface else "measuring its speed"):
                 return await node.ask(request, Figures, TIMEOUT_S)
         except SparkError as error:
             return Figures(trouble=str(error))
 
-    def _speed(self, name: str, figures: Figures) -> NodeSpeed:
-        info, values = self._nodes[name].info, figures.values
-        device = info.gpus[0] if values.get("is_gpu") else f"{info.cores} x {info.cpu or info.architecture}"
-        trouble = None if values else figures.trouble
-        return NodeSpeed(name, device, values.get("memory_bytes_per_s"), values.get("matrix_flops"), trouble)
+
+def _speed(node: Patient, figures: Figures) -> NodeSpeed:
+    info, values = node.info, figures.values
+    device = info.gpus[0] if values.get("is_gpu") else f"{info.cores} x {info.cpu or info.architecture}"
+    trouble = None if values else figures.trouble
+    return NodeSpeed(node.name, device, values.get("memory_bytes_per_s"), values.get("matrix_flops"), trouble)
 
 
-def _all_reduce(figures: dict[str, Figures], fabric: Fabric) -> AllReduce | None:
+def _all_reduce(figures: dict[str, Figures], fabric: Fabric, is_needed: bool) -> AllReduce | None:
     if len(figures) < 2 or any(each.is_unavailable for each in figures.values()):
         return None
     # A node that never got as far as joining is why the others waited in vain.
     for name, each in sorted(figures.items(), key=lambda item: len(item[1].values)):
         if "is_right" not in each.values:
-            return AllReduce(name, trouble=each.trouble)
+            return AllReduce(name, trouble=each.trouble, is_needed=is_needed)
     head, values = next((name, each.values) for name, each in figures.items())
     return AllReduce(
         host=head,

@@ -32,6 +32,16 @@ class Provisioner:
         is_builtin = driver_for(layout).is_builtin
         return await self.torch_pythons(layout) if is_builtin else [node.python for node in self._nodes]
 
+    async def lacking_torch(self, layout: Layout) -> list[str]:
+        async def has_it(node: Node) -> object:
+            recipe = engine_recipe(uses_gpu(layout, node.info))
+            return layout.cluster.python or await node.remote.call(
+                environments.find, recipe, node.remote.python is not None
+            )
+
+        found = await on_each(self._nodes.all, "looking for torch", has_it)
+        return [node.name for node, python in zip(self._nodes, found, strict=True) if not python]
+
     async def torch_pythons(self, layout: Layout) -> list[str]:
         async def prepare(node: Node) -> str:
             if layout.cluster.python:

@@ -59,6 +59,7 @@ class AllReduce:
     bus_bits_per_s: float | None = None
     rdma_bits_per_s: float | None = None  # the line rate, if NCCL ran it over RDMA
     trouble: str | None = None
+    is_needed: bool = True  # by this layout
 
     def __str__(self) -> str:
         return (
@@ -116,7 +117,7 @@ def node_speed(measured: Measurements) -> Iterator[Finding]:
             yield note(
                 node.host,
                 f"its speed was not measured: {node.trouble}",
-                "start the layout once, which brings what it needs",
+                "start the layout once, or let the doctor install torch, as --yes does",
             )
             continue
         slow = []
@@ -146,7 +147,9 @@ def all_reduce(measured: Measurements) -> Iterator[Finding]:
         return
     debug = "set NCCL_DEBUG=INFO in runtime.env, start the layout, and read `sparkconsole logs`"
     if result.is_right is None:
-        yield error(result.host, f"an all-reduce among the nodes failed: {result.trouble}", debug)
+        yield (error if result.is_needed else note)(
+            result.host, f"an all-reduce among the nodes failed: {result.trouble}", debug
+        )
     elif not result.is_right:
         yield error(
             result.host,
@@ -165,7 +168,7 @@ def _microseconds(seconds: float | None) -> str:
 
 
 ACTIVE: tuple[Check[Measurements], ...] = (
-    Check("link-speed", link_speed),
+    Check("link-speed", link_speed, lambda measured: measured.links),
     Check("node-speed", node_speed),
-    Check("all-reduce", all_reduce),
+    Check("all-reduce", all_reduce, lambda measured: measured.all_reduce),
 )

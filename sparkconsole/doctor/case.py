@@ -25,6 +25,7 @@ class Patient:
     supplies: Supplies | None = None
     docker: Docker | None = None
     clock_error_s: float | None = None  # against the console's
+    agent_trouble: str | None = None
     storage_trouble: str | None = None
 
     @property
@@ -41,7 +42,23 @@ class Case:
     fabric: Fabric | None = None
     image: str | None = None
     model_bytes: float | None = None  # an estimate, for a model that no node has
+    is_planned: bool = False  # `up` asks the plan itself, since it can be told to dare
+    misfit: str | None = None
     good_versions: dict[str, dict[str, str]] = field(default_factory=dict)  # by node, when it last served
+
+    @property
+    def spans_machines(self) -> bool:
+        return len(self.machines) > 1
+
+    @property
+    def has_rdma(self) -> bool:
+        return self.spans_machines and any(
+            own.rdma_device for node in self.nodes for own in node.info.interfaces
+        )
+
+    @property
+    def is_at_rest(self) -> bool:
+        return any(node.at_rest for node in self.nodes)
 
     @property
     def machines(self) -> list[Patient]:
@@ -61,6 +78,9 @@ error, warning, note = partial(_finding, "error"), partial(_finding, "warning"),
 class Check(Generic[T]):
     name: str
     look: Callable[[T], Iterable[Finding]]
+    applies: Callable[[T], object] = lambda subject: (
+        True
+    )  # or else it has nothing to look at, and cannot pass
     is_lasting: bool = False  # what it finds before a start still holds while the layout serves
 
     def findings(self, subject: T) -> list[Finding]:
@@ -69,6 +89,10 @@ class Check(Generic[T]):
 
 def run_checks(checks: Iterable[Check[T]], subject: T) -> list[Finding]:
     return [finding for check in checks for finding in check.findings(subject)]
+
+
+def applicable(checks: Iterable[Check[T]], subject: T) -> list[str]:
+    return [check.name for check in checks if check.applies(subject)]
 
 
 def listed(names: Iterable[str], most: int = 4) -> str:

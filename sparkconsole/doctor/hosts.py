@@ -16,6 +16,14 @@ LINGER = "run `loginctl enable-linger` there"
 def ssh(case: Case) -> Iterator[Finding]:
     for name, trouble in case.unreachable.items():
         yield error(name, trouble, "see that it is on, and that plain `ssh` gets in and finds Python 3.11")
+    for node in case.nodes:
+        if node.agent_trouble:
+            evidence = f"its memory, ports and clock were not checked: {node.agent_trouble}"
+            yield warning(
+                node.name,
+                evidence,
+                "`sparkconsole logs` may say why, and `sparkconsole down` replaces its agent",
+            )
 
 
 def versions(case: Case) -> Iterator[Finding]:
@@ -68,7 +76,7 @@ def clocks(case: Case) -> Iterator[Finding]:
 
 
 def kernel(case: Case) -> Iterator[Finding]:
-    for node in case.machines if len(case.machines) > 1 else ():
+    for node in case.machines if case.spans_machines else ():
         if node.info.has_broken_rdma_kernel:
             yield warning(
                 node.name,

@@ -1,11 +1,11 @@
 """Checks of the fabric: who reaches whom, with what packets, through which adapters."""
 
 import ipaddress
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from sparkconsole.doctor.case import Case, error, listed, note, warning
-from sparkconsole.networks import ROUTED, Network
+from sparkconsole.doctor.case import Case, Patient, error, listed, note, warning
+from sparkconsole.networks import ROUTED, Fabric, Network
 from sparkconsole.units import scaled
 from worker.drivers import driver_for
 from worker.protocol import Finding, Interface
@@ -15,8 +15,8 @@ HALF_BITS_PER_S = 100e9
 
 
 def reachability(case: Case) -> Iterator[Finding]:
-    fabric = case.fabric
-    if len(case.nodes) > 1 and not (fabric or case.unreachable):
+    chosen = case.fabric
+    if len(case.nodes) > 1 and not (chosen or case.unreachable):
         addresses = "; ".join(
             f"{node.name} has {', '.join(own.address for own in node.info.interfaces if own.address)}"
             for node in case.nodes
@@ -27,7 +27,9 @@ def reachability(case: Case) -> Iterator[Finding]:
             "put them on one subnet",
         )
     for network in case.networks:
-        is_missed = not fabric or (network.name != ROUTED and network.merit > fabric.common.merit)
+        is_missed = (
+            not chosen or network.has_rdma or (network.name != ROUTED and network.merit > chosen.common.merit)
+        )
         if network.unreached and is_missed:
             host = Counter(name for pair in network.unreached for name in pair).most_common(1)[0][0]
             others = dict.fromkeys(
@@ -36,10 +38,61 @@ def reachability(case: Case) -> Iterator[Finding]:
             yield warning(
                 host,
                 f"nothing passes between its {network.members[host].name} and "
-                f"{listed(others)} on {network.name}" + (f", so the launch uses {fabric}" if fabric else ""),
+                f"{listed(others)} on {network.name}"
+                + (f", so the launch uses {chosen}" if chosen and not chosen.rdma else ""),
                 "check the cable, the switch's port and the firewall; without a switch, "
                 "give each cable its own subnet",
             )
+
+
+def fabric(case: Case) -> Iterator[Finding]:
+    """One node without its cable moves them all to the LAN."""
+    if not (chosen := case.fabric) or case.unreachable or not case.spans_machines:
+        return
+    if left_out := dict(_left_out(case, chosen)):
+        for name, evidence in left_out.items():
+            yield warning(
+                name,
+                f"{evidence}, so the launch uses {chosen}",
+                "check its cable, and its address in netplan",
+            )
+    elif chosen.is_slow and not any(network.unreached for network in case.networks):
+        yield (warning if chosen.has_idle_rdma else note)(
+            case.nodes[0].name,
+            f"the fastest network that the nodes share is {chosen}",
+            "cable their fast ports, and put them on one subnet; "
+            "until then parallel.pp suits it better than parallel.tp",
+        )
+    for network in chosen.in_use if chosen.rdma else ():
+        fastest = max(own.bits_per_s or 0 for own in network.members.values())
+        for name, own in network.members.items():
+            if own.bits_per_s and own.bits_per_s < fastest:
+                evidence = (
+                    f"its {own.name} runs at {scaled(own.bits_per_s, 'b/s')}, "
+                    f"and others at {scaled(fastest, 'b/s')}"
+                )
+                yield warning(
+                    name, evidence, "force the port's speed on the switch, with auto-negotiation off"
+                )
+
+
+def _left_out(case: Case, chosen: Fabric) -> Iterator[tuple[str, str]]:
+    if chosen.rdma:
+        return
+    better = [
+        network for network in case.networks if network.name != ROUTED and network.merit > chosen.common.merit
+    ]
+    subnets = {_subnet(own): own.ip for node in case.nodes for own in node.info.interfaces if own.address}
+    for node in (
+        node for node in case.machines if not any(node.name in network.members for network in better)
+    ):
+        # Docker's bridge has the same address on every node, and no link while no container runs.
+        if dead := next(
+            (own for own in node.info.unplugged if subnets.get(_subnet(own), own.ip) != own.ip), None
+        ):
+            yield node.name, f"its {dead.name} has no link"
+        elif better:
+            yield node.name, f"it is not on {better[0].name} with {listed(better[0].members)}"
 
 
 def ring(case: Case) -> Iterator[Finding]:
@@ -107,22 +160,11 @@ def gid(case: Case) -> Iterator[Finding]:
 
 
 def pcie(case: Case) -> Iterator[Finding]:
-    """A GB10's port is two interfaces, each behind its own PCIe link."""
-    for node in case.machines if len(case.machines) > 1 else ():
-        adapters = [own for own in node.info.interfaces if own.rdma_device]
-        subnets = [own.address and ipaddress.ip_interface(own.address).network for own in adapters]
-        own_subnet = "give it an address in netplan, on a subnet that no other interface of this node is on"
-        for at, own in enumerate(adapters):
-            if not own.address:
-                yield warning(
-                    node.name, f"{own.name} is cabled but has no address, so it carries nothing", own_subnet
-                )
-            elif (first := adapters[subnets.index(subnets[at])]).name != own.name:
-                yield warning(
-                    node.name,
-                    f"{own.name} is on the subnet of {first.name}, so only one of them is used",
-                    own_subnet,
-                )
+    """A GB10's port is two interfaces, each behind its own PCIe link. A second cable shares those links."""
+    for node in case.machines if case.spans_machines else ():
+        used = _adapters(case, node.name)
+        yield from _unused_links(node, used, case.networks)
+        for own in used:
             bus = (own.pcie_lanes or 0) * (own.pcie_transfers_per_s or 0)
             if 0 < bus < min(own.bits_per_s or 0, HALF_BITS_PER_S):
                 yield warning(
@@ -131,6 +173,37 @@ def pcie(case: Case) -> Iterator[Finding]:
                     f"good for {scaled(bus, 'b/s')} of its {scaled(own.bits_per_s, 'b/s')}",
                     "switch the node off and on with its cables in place; move a card to a wider slot",
                 )
+
+
+def _unused_links(node: Patient, used: list[Interface], networks: list[Network]) -> Iterator[Finding]:
+    links: defaultdict[str, list[Interface]] = defaultdict(list)
+    for own in (own for own in node.info.interfaces if own.rdma_device):
+        links[own.pcie_link or own.name].append(own)
+    shared = [network.members.get(node.name) for network in networks]
+    fix = (
+        "give it an address in netplan, on a subnet that it shares with the same half of "
+        "the other nodes alone"
+    )
+    for ports in (ports for ports in links.values() if not any(own in shared for own in ports)):
+        own = next((own for own in ports if own.address), ports[0])
+        if not own.address:
+            yield warning(node.name, f"{own.name} is cabled but has no address, so it carries nothing", fix)
+        elif twin := next((other for other in used if _subnet(other) == _subnet(own)), None):
+            yield warning(
+                node.name, f"{own.name} is on the subnet of {twin.name}, so only one of them is used", fix
+            )
+        elif node.info.is_gb10:
+            yield warning(
+                node.name, f"no other node is on {_subnet(own)}, so {own.name} carries nothing", fix
+            )
+    if node.info.is_gb10 and len(links) == 1 and used and (used[0].bits_per_s or 0) > HALF_BITS_PER_S:
+        yield warning(
+            node.name, f"the other half of {used[0].name}'s port is down, which halves its speed", fix
+        )
+
+
+def _subnet(interface: Interface) -> str:
+    return str(ipaddress.ip_interface(str(interface.address)).network)
 
 
 def _adapters(case: Case, node: str) -> list[Interface]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from statistics import median, median_high
 
-from sparkconsole.doctor.case import Check, run_checks, warning
+from sparkconsole.doctor.case import Check, note, run_checks, warning
 from sparkconsole.doctor.window import Expected, Window, typical_of
 from sparkconsole.units import number, percent, scaled
 from worker.protocol import Finding
@@ -22,10 +22,14 @@ UNPLUG = "shut it down and unplug its power for a minute; a reboot is not enough
 
 
 def low_clock(window: Window) -> Iterator[Finding]:
-    """An idle GPU lowers its clock by design, so only busy seconds count."""
+    """An idle GPU lowers its clock by design. A pipeline's stage is mostly idle, but so are its peers."""
+    clocks, loads = window.typical("gpu_clock_mhz"), window.typical("gpu_percent")
+    sound_loads = [loads.get(index, 0) for index, clock in clocks.items() if clock > LOWEST_CAP_MHZ]
     for index in filter(window.is_gb10, window.machines):
         busy = [each for each in window.samples(index) if (each.gpu_percent or 0) >= BUSY_PERCENT]
-        if (clock := typical_of(busy, "gpu_clock_mhz")) and clock < STUCK_MHZ:
+        is_as_busy = loads.get(index, 0) >= min(sound_loads, default=100) > 0
+        clock = typical_of(busy, "gpu_clock_mhz") or (clocks.get(index) if is_as_busy else None)
+        if clock and clock < STUCK_MHZ:
             yield warning(window.hosts[index], f"it is stuck at {clock:.0f} MHz under load", UNPLUG)
 
 
@@ -188,6 +192,17 @@ def _saturated(window: Window, expected: Expected) -> tuple[str, str, str]:
     )
 
 
+def answer(window: Window) -> Iterator[Finding]:
+    """Kernels that are wrong for a GPU often make garbage, not an error. So does an odd but sound model."""
+    said = window.launch.first_answer if window.launch else None
+    if said is not None and not any(word in said.lower() for word in ("four", "4")):
+        yield note(
+            window.head,
+            f'the model went on from "One, two, three," with {said!r}',
+            "if its answers are garbled, `sparkconsole up --last-good` goes back to what last served",
+        )
+
+
 def restart(window: Window) -> Iterator[Finding]:
     launch = window.launch
     if launch and (cause := launch.restarted_after) and window.at - (launch.serving_since or 0) < RECENT_S:
@@ -209,6 +224,7 @@ LIVE: tuple[Check[Window], ...] = (
     Check("preemption", preemption),
     Check("speculation", speculation),
     Check("slow", slow),
+    Check("answer", answer),
     Check("restart", restart),
 )
 MARKS_ITS_NODE = {check.name for check in LIVE[:3]}

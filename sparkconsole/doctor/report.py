@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, get_args
 
 from sparkconsole.doctor.active import Measurements
+from sparkconsole.doctor.live import LIVE
 from sparkconsole.networks import Network
 from worker.protocol import Finding, NodeInfo, Severity
 
@@ -45,7 +46,12 @@ class Report:
         measured = (
             ["Measured:", *(f"  {line}" for line in self.measurements.lines())] if self.measurements else []
         )
-        passed = [f"Passed: {', '.join(self.passed)}."] if self.passed else []
+        live = [check.name for check in LIVE if check.name in self.passed]
+        groups = {
+            "Passed": [name for name in self.passed if name not in live],
+            "Not seen in the last seconds": live,
+        }
+        passed = [f"{label}: {', '.join(names)}." for label, names in groups.items() if names]
         return [*fabric, *self._matrices(), *measured, *passed]
 
     def _matrices(self) -> list[str]:

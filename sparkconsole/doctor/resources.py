@@ -14,6 +14,16 @@ from worker.spec.headroom import needed_bytes, shortage
 EVEN_SHARE = 0.75
 
 
+def fit(case: Case) -> Iterator[Finding]:
+    if case.misfit:
+        verdict, _, ways = case.misfit.partition("\n")
+        fix = (
+            " ".join(ways.replace("\n  ", "; ").replace(":;", ":").split())
+            or "`sparkconsole plan` has the details"
+        )
+        yield error(case.nodes[0].name, verdict.removesuffix("."), fix, is_input=True)
+
+
 def memory(case: Case) -> Iterator[Finding]:
     """Only warnings: memory may come free during a download, and the agent looks again after it."""
     layout, is_greedy = case.layout, driver_for(case.layout).takes_its_whole_fraction

@@ -79,19 +79,6 @@ def program(case: Case) -> Iterator[Finding]:
             yield error(node.name, obstacle.cause, obstacle.fix)
 
 
-def answer(case: Case) -> Iterator[Finding]:
-    """Kernels that are wrong for a GPU often make garbage, not an error."""
-    for node in case.nodes[:1]:
-        said = node.launch.first_answer if node.launch else None
-        if said is not None and not any(word in said.lower() for word in ("four", "4")):
-            yield note(
-                node.name,
-                f'the model went on from "One, two, three," with {said!r}',
-                "if its answers are garbled, `sparkconsole up --last-good` goes back to the "
-                "image that last served",
-            )
-
-
 def _size(case: Case, name: str) -> float:
     copies = (node.supplies["models"].get(name) for node in case.nodes if node.supplies)
     whole = next((each["held_bytes"] for each in copies if each and not each["missing"]), 0)

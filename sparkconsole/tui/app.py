@@ -413,7 +413,11 @@ class ConsoleApp(App[None], inherit_bindings=False):
             key = BY_ID["control.start"].key_names(self._is_typing)[0]
             what = "again" if reading.state == "failed" else reading.model
             remarks.append((f"Press {key} to start {what}.", "plain"))
-        findings = [] if self.view_name == "doctor" and not is_whole else map(str, reading.findings)
+        findings = [
+            str(each)
+            for each in reading.findings
+            if is_whole or (each.severity != "note" and self.view_name != "doctor")
+        ]
         return remarks + [marked("stalled", text) for text in (*findings, *reading.notices, *self._notes)]
 
     def _after_the_first_frame(self) -> None:

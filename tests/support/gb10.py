@@ -67,6 +67,7 @@ def fake_gb10(root, monkeypatch, number=1, gid_indices=(3, 3)):
             root,
             {
                 f"sys/class/net/{name}/speed": 200_000,
+                f"sys/class/net/{name}/device/uevent": f"PCI_SLOT_NAME=000{2 * half}:01:00.0",
                 f"sys/class/infiniband/{device}/device/net/{name}/mtu": 9000,
             },
         )

@@ -104,6 +104,7 @@ class Still(Cluster):
         self.replay.toggle()
         self.replay.seek(BEGINS + moment)
         self.trend, self.read_logs, self.follow = self.replay.trend, self.replay.read_logs, self.replay.follow
+        self.second = self.replay.second
 
     def reading(self):
         reading = self.replay.reading()

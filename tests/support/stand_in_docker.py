@@ -103,7 +103,7 @@ match ARGV[1:]:
         (FOLDER / f"container-{name}").unlink(missing_ok=True)
     case ["container", "inspect", "--format", "{{.State.Pid}}", name]:
         print((FOLDER / f"container-{name}").read_text())
-    case ["ps", "--filter", "label=sparkconsole.launch", "--format", "{{.Names}}"]:
+    case ["ps", "--filter", _, "--format", "{{.Names}}"]:
         print(
             *(path.name.removeprefix("container-") for path in FOLDER.glob("container-*[0-9a-f]")), sep="\n"
         )

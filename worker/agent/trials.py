@@ -41,7 +41,7 @@ async def run_trial(trial: Trial, machine: Machine, files: AgentFiles) -> Figure
         command = await asyncio.to_thread(_command, trial, machine.describe(), files)
     except SparkError as error:
         return Figures(trouble=str(error), is_unavailable=True)
-    lines, trouble = await _output_of(command, COMPUTE_LIMIT_S if trial.kind == "compute" else LINK_LIMIT_S)
+    lines, trouble = await _output_of(command, LINK_LIMIT_S if trial.interface else COMPUTE_LIMIT_S)
     for _ in range(20):  # perftest does not wait for its other side.
         if not (trial.peer and any("Couldn't connect to" in line for line in lines)):
             break
@@ -103,6 +103,7 @@ def _compute(trial: Trial, info: NodeInfo, files: AgentFiles) -> Command:
     arguments = [
         "-c",
         source,
+        trial.kind,
         device,
         *map(str, (trial.index, len(launch.nodes), launch.nodes[0].address, trial.port)),
     ]

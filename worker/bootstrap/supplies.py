@@ -11,7 +11,7 @@ from typing import TypedDict
 from worker import docker
 from worker.errors import SparkError
 from worker.folders import AgentFiles
-from worker.spec.checkpoint import INDEX, Safetensors
+from worker.spec.checkpoint import INDEX, SMALL_FILES, Safetensors, is_whole
 from worker.store.cache import HubModel, cache_root, checkpoint_at, is_path
 
 
@@ -55,10 +55,9 @@ def look_at_docker() -> Docker:
 def _model(name: str) -> Model:
     checkpoint = checkpoint_at(name, needs_tokenizer=False)
     place = checkpoint.entry if is_path(name) else HubModel.parse(name).folder
-    # Engines read more formats than are known here, so a folder without an index is theirs to judge.
     is_unknown = is_path(name) and isinstance(checkpoint, Safetensors) and not (place / INDEX).exists()
     try:
-        missing = [] if is_unknown else checkpoint.missing()
+        missing = _broken_files(place) if is_unknown else checkpoint.missing()
         files = [checkpoint.folder / file for file in checkpoint.weights()]
     except SparkError:
         missing, files = ["a readable index"], []
@@ -69,6 +68,13 @@ def _model(name: str) -> Model:
         held_bytes=sum(file.stat().st_size for file in files if file.exists()),
         is_writable=os.access(_nearest(place), os.W_OK),
     )
+
+
+def _broken_files(folder: Path) -> list[str]:
+    """Engines read more formats than are known here, so without an index only what is there can be judged."""
+    weights = [path for path in folder.glob("*") if not path.name.endswith(SMALL_FILES)]
+    broken = [path.name for path in weights if path.suffix == ".safetensors" and not is_whole(path)]
+    return sorted(broken) if weights or folder.is_file() else ["its weights"]
 
 
 def _nearest(path: Path) -> Path:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from worker.bootstrap.mods import archive_path
-from worker.docker import LABEL
+from worker.docker import LABEL, OWNER_LABEL
 from worker.drivers.base import Command, Placement
 from worker.drivers.lines import cause
 from worker.errors import InputError
@@ -52,6 +52,7 @@ def docker_run(placement: Placement, name: str, command: Command) -> Command:
     """The command's program replaces the image's entry point."""
     hardware, argv, env = placement.hardware, command.argv, CACHES | command.env
     options = ["--rm", "--interactive", "--init", "--name", name, "--label", f"{LABEL}={placement.launch.id}"]
+    options += ["--label", OWNER_LABEL]
     # An IPC namespace of its own, since logind empties the host's when the user's last session ends.
     options += ["--network", "host", "--ipc", "shareable", "--shm-size", "32g"]
     options += ["--ulimit", "memlock=-1:-1", "--ulimit", "stack=67108864", "--cap-add", "IPC_LOCK"]

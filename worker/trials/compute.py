@@ -1,4 +1,4 @@
-"""A node's memory and matrix speed, then an all-reduce: `compute.py DEVICE RANK NODES HEAD PORT`.
+"""A node's memory and matrix speed, then an all-reduce: `compute.py KIND DEVICE RANK NODES HEAD PORT`.
 
 It runs as it is in an engine's own container, so it needs nothing but torch.
 """
@@ -62,9 +62,10 @@ def measure_all_reduce(device: torch.device, rank: int, nodes: int, head: str, p
 
 
 if __name__ == "__main__":
-    device_name, own_rank, node_count, head_address, head_port = sys.argv[1:]
+    kind, device_name, own_rank, node_count, head_address, head_port = sys.argv[1:]
     own_device = torch.device(device_name)
-    print(json.dumps(measure_node(own_device)), flush=True)
+    if kind == "compute":
+        print(json.dumps(measure_node(own_device)), flush=True)
     if int(node_count) > 1:
         figures = measure_all_reduce(own_device, int(own_rank), int(node_count), head_address, int(head_port))
         print(json.dumps(figures), flush=True)

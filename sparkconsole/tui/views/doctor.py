@@ -9,7 +9,7 @@ from textual.app import ComposeResult
 from sparkconsole.cluster.cluster import Cluster
 from sparkconsole.cluster.doctoring import examine
 from sparkconsole.cluster.reading import Reading
-from sparkconsole.cluster.sharing import bundle_name, write_bundle
+from sparkconsole.cluster.sharing import CAVEAT, bundle_name, write_bundle
 from sparkconsole.doctor.live import LIVE
 from sparkconsole.doctor.report import MARKS, Report
 from sparkconsole.tui.dialogs.questions import Working
@@ -80,9 +80,7 @@ class DoctorView(View):
     async def do_bundle(self) -> None:
         if path := await self.console.ask_where("Save the report where?", bundle_name()):
             await write_bundle(self.console.cluster, self._report(self.console.reading), path)
-            self.console.tell(
-                f"Saved {path}. Keys and tokens are removed; host names, addresses and paths are not."
-            )
+            self.console.tell(f"Saved {path}. {CAVEAT}")
 
     def can_down(self) -> bool:
         return self._hidden > 0
@@ -162,7 +160,7 @@ class DoctorView(View):
                 [],
             ]
         for text in report.details():
-            lines += wrapped(text, "muted" if text.startswith("Passed") else "plain")
+            lines += wrapped(text, "muted" if text.startswith(("Passed", "Not seen")) else "plain")
         self._hidden = max(0, len(lines) - height) if height else 0
         self._top = min(self._top, self._hidden)
         return lines[self._top : self._top + height]

@@ -39,8 +39,10 @@ class Tabs(Lines):
     def show_tabs(self, tabs: Sequence[tuple[Action, bool]], aside: str, perform: Perform) -> None:
         def draw(width: int, height: int) -> list[Line]:
             line: Line = []
-            for action, is_current in tabs:
-                label = f" {action.keys} {action.title.removesuffix(' view')} "
+            names = [f"{action.keys} {action.title.removesuffix(' view')}" for action, _ in tabs]
+            gap = " " * (sum(len(name) + 2 for name in names) + len(aside) + 2 <= width)
+            for name, (action, is_current) in zip(names, tabs, strict=True):
+                label = f" {name}{gap}"
                 self.targets.append((Region(width_of(line), 0, len(label), 1), partial(perform, action)))
                 line.append((label, "chosen" if is_current else "muted"))
             right = one_line(f"{aside} ", max(0, width - width_of(line) - 1))

@@ -10,6 +10,7 @@ import pytest
 
 from sparkconsole.telemetry.recording import Recording
 from tests.support.namespaces import ip, namespace_cluster, why_unavailable
+from worker.bootstrap import supplies
 
 needs_namespaces = pytest.mark.skipif(bool(why_unavailable()), reason=str(why_unavailable()))
 
@@ -34,8 +35,31 @@ def test_it_finds_what_is_in_the_way_and_leaves_it_there(sandbox, stand_ins):
     )
     assert found["ports"]["evidence"].startswith(f"port {sandbox.port} is in use by")
     assert found["model"]["evidence"].endswith("it lacks config.json, 1.safetensors")
-    assert "usermod" in found["container"]["fix"] and {"ssh", "clocks", "disk"} <= set(report["passed"])
+    assert "usermod" in found["container"]["fix"] and {"clocks", "disk"} <= set(report["passed"])
+    assert {"ssh", "mtu", "program"}.isdisjoint(report["passed"]), (
+        "what had nothing to look at has not passed"
+    )
     sandbox.assert_nothing_left()
+
+
+def test_a_folder_without_an_index_must_have_whole_weights(sandbox, tmp_path):
+    def missing():
+        return supplies.look({}, [str(tmp_path)], 0)["models"][str(tmp_path)]["missing"]
+
+    assert missing() == ["its weights"]
+    (tmp_path / "pytorch_model.bin").touch()
+    assert missing() == []
+    (tmp_path / "model.safetensors").write_bytes(b"cut off")
+    assert missing() == ["model.safetensors"]
+
+
+@pytest.mark.full
+def test_a_mistyped_model_is_the_layouts_fault_and_a_dead_host_is_not(sandbox):
+    sandbox.write_layout("not a model", hosts=["local"])
+    assert "neither a path nor a hub id" in sandbox.refused("doctor", "tiny", status=2)
+    cluster = 'ssh_config = "/dev/null"'
+    sandbox.write_layout("a/b", hosts=[f"127.0.0.1:{sandbox.port}"], top='engine = "vllm"', cluster=cluster)
+    assert list(examine(sandbox, "--set", "runtime.mounts=/data", status=1)[1]) == ["ssh"]
 
 
 def test_the_bundle_of_a_running_layout_has_its_logs_and_no_secret(sandbox, stand_ins, tiny_model):
@@ -43,7 +67,9 @@ def test_the_bundle_of_a_running_layout_has_its_logs_and_no_secret(sandbox, stan
     sandbox.write_layout(tiny_model, top='engine = "sglang"', serve=f'api_key = "open-sesame"\n{runtime}')
     sandbox.run("up", "tiny", "--yes")
     assert "need idle nodes" in sandbox.refused("doctor", "--active", status=1)
-    assert "low-clock" in sandbox.run("doctor", "--bundle").stdout.partition("Passed: ")[2]
+    assert (
+        "low-clock" in sandbox.run("doctor", "--bundle").stdout.partition("Not seen in the last seconds: ")[2]
+    )
     with zipfile.ZipFile(next(sandbox.folder.glob("sparkconsole-report-*.zip"))) as bundle:
         parts = {name: bundle.read(name).decode() for name in bundle.namelist()}
     assert "it is <secret>" in parts["node02.log"] and "sglang" in parts["layout.toml"]
@@ -65,7 +91,7 @@ def switch(sandbox, bare):
     sandbox.write_layout("acme/none", hosts=["spark01", "spark02"], cluster=cluster)
     sandbox.own_variables["HF_HUB_OFFLINE"] = "1"
     yield f"-n {bare.bridge}switch"
-    ip(f"-n {bare.bridge}switch link set port2 mtu 9000 master fabric")
+    ip(f"-n {bare.bridge}switch link set port2 up mtu 9000 master fabric")
     assert [host.processes() for host in bare.hosts] == [[], []]
 
 
@@ -84,6 +110,14 @@ def test_a_dead_port_shows_in_the_matrix(sandbox, switch):
         "nothing passes between its fab0 and spark0" in printed
         and "  spark01  - ✗\n  spark02  ✗ -" in printed
     )
+
+
+@needs_namespaces
+@pytest.mark.full
+def test_a_pulled_cable(sandbox, switch):
+    ip(f"{switch} link set port2 down")
+    finding = examine(sandbox)[1]["fabric"]
+    assert finding["host"] == "spark02" and finding["evidence"].startswith("its fab0 has no link")
 
 
 @needs_namespaces

@@ -40,6 +40,12 @@ def window(one=None, every=None, engine=None, launch=None, count=4, has_plan=Tru
 
 RESTARTED = {"restarts": 2, "restarted_after": Failure(node="n4", message="its agent is gone")}
 FAULTS = [
+    ("answer", "with '!!'", window(launch={"first_answer": "!!"})),
+    (
+        "low-clock",
+        "n4: it is stuck at 650 MHz",
+        window({"gpu_clock_mhz": 650, "gpu_percent": 40}, {"gpu_percent": 20}),
+    ),
     ("low-clock", "n4: it is stuck at 799 MHz", window({"gpu_clock_mhz": 799, "power_w": 19})),
     ("low-clock", "n1: it is stuck at 513 MHz", window({"gpu_clock_mhz": 513}, count=1)),
     ("heat", "n4: it is at 92°", window({"temperature_c": 92})),
@@ -79,7 +85,7 @@ FAULTS = [
     ),
 ]
 HEALTHY = {
-    "decoding": window(),
+    "decoding": window(launch={"first_answer": " Four!"}),
     "a deliberate cap on all": window(every={"gpu_clock_mhz": 2000}),
     "a deliberate cap on one": window({"gpu_clock_mhz": 2000, "power_w": 18}),
     "idle GPUs": window(

@@ -26,7 +26,7 @@ SYSTEM = {
 }
 WHOLE = {"place": "/hub/a--b", "is_there": True, "missing": [], "held_bytes": 60e9, "is_writable": True}
 ABSENT = WHOLE | {"is_there": False, "missing": ["config.json"], "held_bytes": 0}
-LAUNCH = LaunchStatus(id="", name="", digest="", model="", summary="", node="n1", first_answer=" four,")
+LAUNCH = LaunchStatus(id="", name="", digest="", model="", summary="", node="n1")
 HOG = Holder(pid=77, name="VLLM::Worker", memory_bytes=90 * 10**9)
 
 
@@ -96,8 +96,13 @@ def dropping_large_packets():
     return replace(case, fabric=replace(case.fabric, common=common))
 
 
-def serving(answer):
-    return case_of(infos=[spark(1)], patient={"launch": LAUNCH.model_copy(update={"first_answer": answer})})
+def unplugged(number, still_addressed=()):
+    return spark(number, info={"interfaces": [lan(number)], "unplugged": list(still_addressed)})
+
+
+def with_a_second_cable(info):
+    more = [own.model_copy(update={"name": f"{own.name}b", "address": None}) for own in info.interfaces[1:]]
+    return info.model_copy(update={"interfaces": [*info.interfaces, *more]})
 
 
 X86 = {"gpus": ["NVIDIA RTX 4090"], "architecture": "x86_64", "cpu_flags": ["avx2", "fma"]}
@@ -208,7 +213,52 @@ FAULTS = [
         "vllm was not",
         lambda: case_of(seen={"programs": [Obstacle(cause="vllm was not found", fix="install it")]}),
     ),
-    ("answer", "note", "'!!'", lambda: serving("!!")),
+    (
+        "fit",
+        "error",
+        "too large; It would fit with: context=8; kv_dtype=fp8",
+        lambda: case_of(
+            infos=[spark(1)], misfit="too large.\nIt would fit with:\n  context=8\n  kv_dtype=fp8"
+        ),
+    ),
+    ("ssh", "warning", "were not checked: it hung", lambda: case_of(patient={"agent_trouble": "it hung"})),
+    (
+        "fabric",
+        "warning",
+        "n3: it is not on 198.18.0.0/24 with n1, n2, so the launch uses 192.0.2.0/24",
+        lambda: case_of(infos=[spark(1), spark(2), unplugged(3)]),
+    ),
+    (
+        "fabric",
+        "warning",
+        "n2: its cx0 has no link",
+        lambda: case_of(infos=[spark(1), unplugged(2, [cable(0, 0, 2)])]),
+    ),
+    (
+        "fabric",
+        "warning",
+        "share is 192.0.2.0/24 (10 Gb/s, TCP)",
+        lambda: case_of(infos=[unplugged(1), unplugged(2)]),
+    ),
+    (
+        "fabric",
+        "warning",
+        f"n2: its {PORT} runs at 50 Gb/s",
+        lambda: case_of({"files": {f"sys/class/net/{PORT}/speed": 50_000}}),
+    ),
+    ("reachability", "warning", f"its {HALF} and n", lambda: case_of(dead=("198.18.1.",))),
+    (
+        "pcie",
+        "warning",
+        "n3: no other node is on 198.18.9.0/24",
+        lambda: case_of(infos=[spark(1), spark(2), spark(3, ports={HALF: {"address": "198.18.9.3/24"}})]),
+    ),
+    (
+        "pcie",
+        "warning",
+        "port is down",
+        lambda: case_of(infos=[spark(1), spark(2), spark(3, ports={HALF: {"rdma_device": None}})]),
+    ),
     ("reachability", "warning", "so the launch uses 192.0.2.0/24", lambda: case_of(dead=("198.18.",))),
     ("reachability", "error", "no IPv4 network", lambda: case_of(dead=("19",))),
     ("ring", "warning", "along the cables: n1, n3, n2, n4", lambda: case_of(infos=ring_of(1, 3, 2, 4))),
@@ -253,7 +303,9 @@ HEALTHY = {
         {"info": X86 | {"architecture": "other", "versions": {"kernel": "5"}}}
     ),
     "even sockets": lambda: case_of(infos=[spark(1, sockets(384, 384), info=X86)], layout=KT),
-    "a sane answer": lambda: serving(" Four!"),
+    "a second cable that has no addresses": lambda: case_of(
+        infos=[with_a_second_cable(spark(n)) for n in (1, 2)]
+    ),
     "a read-only cache that has the model": lambda: case_of(model=WHOLE | {"is_writable": False}),
 }
 
@@ -263,10 +315,9 @@ HEALTHY = {
 )
 def test_a_fault_trips_its_check(check, severity, text, make):
     case = make()
-    finding, *others = (each for each in run_checks(QUICK, case) if each.check == check)
-    assert (finding.severity, text in str(finding)) == (severity, True) and finding.fix
-    assert finding.host == case.nodes[-1].name or check in ("reachability", "ring")
-    assert not others or check == "reachability"
+    finding = next(each for each in run_checks(QUICK, case) if each.check == check and text in str(each))
+    assert finding.severity == severity and finding.fix
+    assert finding.host == case.nodes[-1].name or check in ("reachability", "ring") or "share is" in text
 
 
 def test_every_check_has_a_fault():

@@ -4,7 +4,7 @@ import zipfile
 from sparkconsole.cluster.cluster import Cluster
 from sparkconsole.layout.memory import choose_to_start
 from sparkconsole.tui.app import ConsoleApp
-from tests.support.screen import shows
+from tests.support.screen import shows, told
 
 
 async def test_it_checks_on_opening_and_again_on_request_and_saves_a_report(sandbox, tiny_model, monkeypatch):
@@ -16,10 +16,10 @@ async def test_it_checks_on_opening_and_again_on_request_and_saves_a_report(sand
             await pilot.press("6")
             await shows(app, f"port {sandbox.port} is in use")
         await pilot.press("r")
-        await shows(app, "ports, disk")
+        await shows(app, " ports, ")
         await pilot.press("x")
         await shows(app, "Save the report where?")
         await pilot.press("enter")
-        await shows(app, "Saved ")
+        await shows(app, "Saved ", read=told)
     with zipfile.ZipFile(next(sandbox.folder.glob("*.zip"))) as bundle:
         assert b'"ports"' in bundle.read("report.json")

@@ -29,7 +29,7 @@ def still(sandbox):
 
 async def test_the_plots_follow_keys_and_the_mouse(still):
     async with (app := still(made_up_run(16))).run_test(size=(80, 24)) as pilot:
-        await shows(app, "Power  484 W(.|\n)*▲ spark07 runs at 799 MHz")
+        await shows(app, "Power  484 W(.|\n)*▲ spark07: it is stuck at 799 MHz")
         await pilot.press(*"n" * 7, "w")
         await shows(app, "spark07 · 5m(.|\n)*Power  19 W")
         await pilot.press("p")

@@ -63,6 +63,7 @@ class Machine:
             gpu_memory_bytes=_combine(min, (gpu.read().memory_total_bytes for gpu in self._gpus)),
             **describe_cpu(self._root),
             interfaces=find_interfaces(self._root),
+            unplugged=[each for each in find_interfaces(self._root, with_link=False) if each.address],
             has_broken_rdma_kernel=meminfo.get("CmaFree", 0) > meminfo.get("CmaTotal", 0),
             logout_kills_processes=logout.kills_processes,
             logout_removes_shared_memory=logout.removes_shared_memory,

@@ -16,13 +16,13 @@ RDMA_WORD_BYTES = 4
 ESTABLISHED = "01"
 
 
-def find_interfaces(root: Path) -> list[Interface]:
-    """Those with a link. One that is cabled but not set up has no address."""
+def find_interfaces(root: Path, with_link: bool = True) -> list[Interface]:
+    """One that is cabled but not set up has no address."""
     rdma_devices = {path.name: path.parents[2] for path in root.glob("sys/class/infiniband/*/device/net/*")}
     addresses = psutil.net_if_addrs()
     interfaces = []
     for name, stats in psutil.net_if_stats().items():
-        if not stats.isup:
+        if stats.isup != with_link:
             continue
         folder, rdma = root / "sys/class/net" / name, rdma_devices.get(name)
         megabits = read_int(folder / "speed") or 0
@@ -40,6 +40,7 @@ def find_interfaces(root: Path) -> list[Interface]:
                 is_wireless=(folder / "wireless").exists(),
                 rdma_device=rdma.name if rdma else None,
                 gid_index=_gid_index(rdma, address.ip) if rdma and address else None,
+                pcie_link=_pcie_link(folder / "device/uevent"),
                 pcie_lanes=read_int(folder / "device/current_link_width"),
                 pcie_transfers_per_s=_transfers_per_s(folder / "device/current_link_speed"),
             )
@@ -57,6 +58,11 @@ def clients_of(port: int) -> set[str]:
     """The far ends of the connections to a port. psutil would look through every process's files."""
     tables = (read_text(Path("/proc/net", name)) or "" for name in ("tcp", "tcp6"))
     return {far for table in tables for far in re.findall(f":{port:04X} (\\S+) {ESTABLISHED} ", table)}
+
+
+def _pcie_link(uevent: Path) -> str | None:
+    slot = re.search(r"PCI_SLOT_NAME=([\w:]+)", read_text(uevent) or "")
+    return slot[1] if slot else None
 
 
 def _transfers_per_s(path: Path) -> float | None:
