@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import shutil
 import socket
 import stat
 from contextlib import suppress
@@ -74,6 +75,11 @@ class AgentFiles:
         return self.state / "resume.sh"
 
     @property
+    def resume_due(self) -> Path:
+        """That script leaves this for whichever agent runs. Without it, no agent resumes a launch."""
+        return self.state / "resume-due"
+
+    @property
     def service(self) -> Path:
         return _xdg("XDG_CONFIG_HOME", ".config").with_name("systemd") / "user" / f"{self.container}.service"
 
@@ -109,9 +115,10 @@ class AgentFiles:
 
     def withdraw_launch(self) -> None:
         """After this, nothing brings it back."""
-        for path in (self.launch, self.resume_script, self.service_link, self.service):
+        for path in (self.launch, self.resume_script, self.resume_due, self.service_link, self.service):
             with suppress(OSError):
                 path.unlink()
+        shutil.rmtree(self.private, ignore_errors=True)
 
 
 def _runtime_folder() -> Path:

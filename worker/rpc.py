@@ -85,8 +85,7 @@ async def serve(
     """Answers every request, each in its own task, until it is cancelled."""
 
     async def answer(sender: bytes, request_id: bytes, version: bytes, data: bytes) -> None:
-        reply = await _reply(handle, version, data)
-        await router.send_multipart([sender, request_id, _VERSION, codec.encode(reply)])
+        await router.send_multipart([sender, request_id, _VERSION, await _reply(handle, version, data)])
 
     async def tell_of_hang_ups(tell: Callable[[], None]) -> None:
         with router.get_monitor_socket(zmq.EVENT_DISCONNECTED) as monitor:
@@ -106,14 +105,14 @@ async def serve(
                 answering.create_task(answer(*frames))
 
 
-async def _reply(handle: Handler, version: bytes, data: bytes) -> Message:
+async def _reply(handle: Handler, version: bytes, data: bytes) -> bytes:
     try:
         request = codec.decode(data)
         if version != _VERSION and not isinstance(request, TIMELESS):
             raise SparkError("its agent is of another version of sparkconsole; run `sparkconsole down` first")
-        return await handle(request)
+        return codec.encode(await handle(request))
     except SparkError as error:
-        return Refused(message=str(error), is_input=isinstance(error, InputError))
+        return codec.encode(Refused(message=str(error), is_input=isinstance(error, InputError)))
     except Exception as error:
         logging.exception("a request failed")
-        return Refused(message=f"its agent failed with {type(error).__name__}: {error}")
+        return codec.encode(Refused(message=f"its agent failed with {type(error).__name__}: {error}"))

@@ -26,7 +26,8 @@ class Codec(Generic[M]):
         self._kinds = {kind.__name__: kind for kind in kinds}
 
     def encode(self, message: M) -> bytes:
-        data: bytes = msgpack.packb([type(message).__name__, message.model_dump()])
+        # A name that the kernel has cut in the middle of a character is no valid text.
+        data: bytes = msgpack.packb([type(message).__name__, message.model_dump()], unicode_errors="replace")
         return data
 
     def decode(self, data: bytes) -> M:

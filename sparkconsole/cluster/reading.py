@@ -126,7 +126,9 @@ def read_nodes(name: str, nodes: Sequence[Node]) -> Reading:
     newest = next((view for view in views if view.state not in ENDED), views[0] if views else None)
     views = [view for view in views if newest and view.id == newest.id]
     launch = views[0] if views else None
-    failure = _best_account(views)
+    failure = _best_account(launch.failure, views) if launch else None
+    if launch and launch.restarted_after:
+        launch = launch.model_copy(update={"restarted_after": _best_account(launch.restarted_after, views)})
     state, reason = _state_and_reason(launch, failure, nodes)
     readings = [
         read_node(node, next((view for view in views if view is node.launch), None)) for node in nodes
@@ -209,11 +211,11 @@ def trouble_of(launch: LaunchStatus) -> str | None:
     return str(launch.suspicion) if launch.suspicion else None
 
 
-def _best_account(views: Sequence[LaunchStatus]) -> Failure | None:
+def _best_account(failure: Failure | None, views: Sequence[LaunchStatus]) -> Failure | None:
     """The others only saw a node fall silent. Once it is back, it knows what happened to it, and when."""
-    if not (views and (failure := views[0].failure)):
-        return None
-    accounts = (view.failure for view in views if view.node == failure.node)
+    accounts = (
+        view.failure or view.restarted_after for view in views if failure and view.node == failure.node
+    )
     return next((own for own in accounts if own and own.is_outage), failure)
 
 

@@ -46,10 +46,10 @@ class Starter:
         await self._nodes.refresh()
         self._nodes.require_readable()
         await self._clear_remains()
-        running = {node.live_launch.id: node.live_launch for node in self._nodes if node.live_launch}
-        if len(running) == 1 and self._is_the_same(under_way := next(iter(running.values()))):
+        running = self._running()
+        if len(running) == 1 and self._is_the_same(running[0]):
             with suppress(AbandonedError):
-                return await self._join(under_way)
+                return await self._join(running[0])
             return await self.serve(force)
         archives = await approved_mods(self._choice, self._prompter)
         try:
@@ -67,10 +67,12 @@ class Starter:
                 }
             )
             if running:
-                await self._swap_out(list(running.values()), launch)
+                await self._swap_out(running, launch)
             await self._launch(launch)
         except NodeBusyError as rival:
             await self._release()
+            if rival.launch.restarted_after:  # An agent that had died came back just then.
+                return await self.serve(force)
             if not self._is_the_same(rival.launch):
                 raise
             return await self._join(rival.launch)
@@ -94,17 +96,34 @@ class Starter:
             await asyncio.shield(self._roll_back(keep_reason=True))
 
     async def _clear_remains(self) -> None:
-        """A launch that is over on one node is over, even if the others have yet to notice."""
+        """Another layout that is about to restart is not cleared away: the user is asked about that."""
+        head = self._nodes.head
         while (
-            (head := self._nodes.head.live_launch) and head.state == "stalled" and not self._nodes.head.error
+            (own := head.live_launch) and self._is_the_same(own) and own.state == "stalled" and not head.error
         ):
-            with self._nodes.head.doing("waiting for a stall to pass, or to end the launch"):
+            with head.doing("waiting for a stall to pass, or to end the launch"):
                 await asyncio.sleep(0.5)
                 await self._nodes.refresh()
-        views = [node.launch for node in self._nodes if node.launch]
-        over = {view.id for view in views if view.state in (*ENDED, "stopping")}
-        for launch_id in over & {view.id for view in views if view.state not in ENDED}:
-            await stop_launch(self._nodes, launch_id)
+        # Twice, since an agent that had died may come back during the first pass.
+        for _ in range(2):
+            for launch in self._running():
+                if self._is_broken(launch) and (launch.name == self._choice.name or not launch.will_restart):
+                    await stop_launch(self._nodes, launch.id)
+
+    def _running(self) -> list[LaunchStatus]:
+        return list(
+            {node.live_launch.id: node.live_launch for node in self._nodes if node.live_launch}.values()
+        )
+
+    def _is_broken(self, launch: LaunchStatus) -> bool:
+        """It is over on some node, even if the others have yet to notice, or are waiting for that one."""
+        views = [node.launch for node in self._nodes if node.launch and node.launch.id == launch.id]
+        is_forgotten_somewhere = (
+            len(views) < (Counter(self._nodes.section.hosts) & Counter(launch.hosts)).total()
+        )
+        return any(view.state in (*ENDED, "stopping") for view in views) or (
+            launch.will_restart and is_forgotten_somewhere
+        )
 
     def _is_the_same(self, launch: LaunchStatus) -> bool:
         return (launch.name, launch.digest) == (self._choice.name, self._choice.layout.digest)

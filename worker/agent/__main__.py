@@ -1,4 +1,4 @@
-"""The agent's process: `python -m worker.agent SLOT`."""
+"""The agent's process: `python -m worker.agent SLOT [--resume]`."""
 
 import asyncio
 import fcntl
@@ -13,7 +13,8 @@ import zmq.asyncio
 
 from worker import rpc
 from worker.agent.agent import Agent
-from worker.agent.log import open_log
+from worker.agent.log import agent_log, open_log
+from worker.agent.revival import RESUME
 from worker.bootstrap import versions
 from worker.folders import AgentFiles
 from worker.wire import MAX_MESSAGE_BYTES
@@ -45,17 +46,23 @@ async def run(files: AgentFiles) -> None:
         duties = (rpc.serve(router, agent.answer), agent.keep_sampling(), agent.retired.wait())
         tasks = [asyncio.create_task(duty) for duty in duties]
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        if error := done.pop().exception():
+            agent_log.error("the agent has crashed", exc_info=error)
+            os._exit(1)  # As if killed: its ranks end, and a launch that asked for it is brought back.
         agent.retired.set()
         await agent.close()
         for task in tasks:
             task.cancel()
         await asyncio.wait(tasks)
         files.socket.unlink(missing_ok=True)
-        done.pop().result()
 
 
 if __name__ == "__main__":
     own_files = AgentFiles(int(sys.argv[1]))
+    if RESUME in sys.argv:
+        if not own_files.launch.exists():
+            sys.exit()  # `down` came first.
+        own_files.resume_due.touch()
     if take_lock(own_files):
         versions.hold(Path.cwd())
         versions.hold(Path(sys.prefix))

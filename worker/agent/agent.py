@@ -9,6 +9,7 @@ from itertools import islice, takewhile
 from pathlib import Path
 
 from worker.agent.inspecting import inspect
+from worker.agent.log import agent_log
 from worker.agent.posts.follower import FollowerPost
 from worker.agent.posts.head import HeadPost
 from worker.agent.probes.machine import Machine
@@ -68,7 +69,9 @@ class Agent:
         self._past_pulls: deque[LaunchStatus] = deque(maxlen=KEPT_PULLS)
         self._changing = asyncio.Lock()
         self._needed_at = time.monotonic()
-        self._resume()
+        if not ((record := Record.load(files)) and record.is_resumable):
+            files.withdraw_launch()
+        self._resume_if_due()
 
     @property
     def _post(self) -> AnyPost | None:
@@ -112,7 +115,11 @@ class Agent:
     async def keep_sampling(self) -> None:
         """Returns once neither a launch nor a console has needed this agent for a while."""
         while time.monotonic() - self._needed_at < IDLE_EXIT_S:
-            await self._sample()
+            self._resume_if_due()
+            try:
+                await self._sample()
+            except Exception:
+                agent_log.exception("a sample failed")
             await asyncio.sleep((self._post.timing if self._post else Timing()).sample_s)
             if self._busy_with() or self._changing.locked():
                 self._needed_at = time.monotonic()
@@ -123,25 +130,35 @@ class Agent:
             await post.suspend(Failure(node=post.status.node, message=message, is_outage=True))
             await post.close()
 
-    def _resume(self) -> None:
+    def _resume_if_due(self) -> None:
         """Takes up a launch that asked to be restarted, and whose last agent did not see it to its end."""
+        if (
+            self._post
+            or self.retired.is_set()
+            or self._changing.locked()
+            or not self._files.resume_due.exists()
+        ):
+            return
+        self._files.resume_due.unlink(missing_ok=True)
         record, outage = Record.load(self._files), self._inherited and self._inherited.failure
         if record and record.is_resumable and outage:
             self._posts[True] = self._post_for(record)
             self._posts[True].resume(outage)
-        else:
-            self._files.withdraw_launch()
 
     async def _sample(self) -> None:
+        """On a thread, since a sick GPU or engine may take seconds to answer."""
         post = self._post if self._post and not self._post.has_ended else None
+        run = post.run if post else None
 
-        def read() -> Sample:  # On a thread, since a sick GPU or engine may take seconds to answer.
+        def read() -> Sample:
             sample = self._machine.sample()
-            return post.complete(sample) if post else sample
+            return sample.model_copy(update={"engine": run.sample_engine()}) if run else sample
 
         self._samples.append(await asyncio.to_thread(read))
-        if post and post.run:
-            post.run.on_sampled(self._samples[-1])
+        if post:
+            post.record_sample(self._samples[-1])
+        if run:
+            run.on_sampled(self._samples[-1])
 
     def _report(self, after: float | None) -> Report:
         newest_first = reversed(self._samples)
@@ -170,6 +187,7 @@ class Agent:
             raise SparkError("its agent is just exiting; try again")
         if will_serve:
             self._inherited = None
+            self._files.withdraw_launch()
             self._start_new_log()
         post = self._post_for(Record(launch=claim.launch, index=claim.index))
         try:

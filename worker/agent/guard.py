@@ -10,14 +10,14 @@ from dataclasses import dataclass
 from worker.spec.layout import Layout
 
 GIB = 2**30
-# What an engine takes beside its fraction: its processes, CUDA contexts, graphs and NCCL's buffers.
-OVERHEAD_BYTES = 10 * GIB
+# An idle system may take less than this, but not once it serves.
+SYSTEM_BYTES = 8 * GIB
 # A runaway allocation has taken 21 GiB in 1.5 s.
 FASTEST_BYTES_PER_S = 20 * GIB
 LEAST_FALL_BYTES = 2 * GIB
 # Past the budget, a fall is fatal if it would use up the rest within this long.
 HORIZON_S = 4
-SHORTEST_PAUSE_S, LONGEST_PAUSE_S = 0.04, 1.0
+SHORTEST_PAUSE_S, ALERT_PAUSE_S, LONGEST_PAUSE_S = 0.01, 0.04, 1.0
 
 
 @dataclass(frozen=True)
@@ -33,15 +33,14 @@ class Budget:
         floor = layout.serve.memory_floor_gib * GIB
         if not unified_bytes:
             return cls(floor, floor)
-        return cls(
-            max(floor, available_bytes - layout.memory_fraction * unified_bytes - OVERHEAD_BYTES), floor
-        )
+        allowed = layout.memory_fraction * unified_bytes + layout.serve.memory_margin_gib * GIB
+        return cls(max(floor, min(available_bytes, unified_bytes - SYSTEM_BYTES) - allowed), floor)
 
 
 class MemoryGuard:
     def __init__(self, budget: Budget) -> None:
         self._budget = budget
-        self._recent: deque[tuple[float, float]] = deque(maxlen=round(1 / SHORTEST_PAUSE_S))
+        self._recent: deque[tuple[float, float]] = deque(maxlen=round(1 / ALERT_PAUSE_S))
 
     def judge(self, now: float, available: float) -> str | None:
         """Why the engine must go, if it must."""
@@ -56,9 +55,12 @@ class MemoryGuard:
         return None
 
     def pause_s(self, available: float) -> float:
-        """Even the fastest fall cannot reach the line sooner."""
-        reaches_line_s = (available - self._budget.line_bytes) / FASTEST_BYTES_PER_S
-        return min(max(reaches_line_s, SHORTEST_PAUSE_S), LONGEST_PAUSE_S)
+        """Even the fastest fall cannot reach the line, or the floor, sooner."""
+        to_line_s, to_floor_s = (
+            (available - each) / FASTEST_BYTES_PER_S
+            for each in (self._budget.line_bytes, self._budget.floor_bytes)
+        )
+        return max(SHORTEST_PAUSE_S, min(max(to_line_s, ALERT_PAUSE_S), to_floor_s, LONGEST_PAUSE_S))
 
 
 @contextmanager

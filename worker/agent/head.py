@@ -6,26 +6,21 @@ import secrets
 import time
 from collections import Counter
 from contextlib import suppress
-from dataclasses import dataclass, field
-
-import zmq
-import zmq.asyncio
 
 from worker import stored
 from worker.agent.canary import Canary
 from worker.agent.distribution import distribute
-from worker.agent.failures import FailedError, abandoned, failure_of, first_cause
+from worker.agent.failures import FailedError, abandoned, first_cause
+from worker.agent.peers import Peer, Peers
 from worker.agent.probes.engine import EngineMeter, Pulse, Server
-from worker.agent.probes.network import dead_link
 from worker.agent.probes.reach import accepts
 from worker.agent.run import Run, Site
-from worker.agent.stalls import StallWatch, silence
+from worker.agent.stalls import StallWatch
 from worker.drivers.launching import endpoint_host
 from worker.errors import SparkError
 from worker.folders import AgentFiles
 from worker.ports import http_root, reachable_at, require_free
 from worker.protocol import (
-    ENDED,
     Address,
     Beat,
     Endpoint,
@@ -39,24 +34,8 @@ from worker.protocol import (
     Sample,
     Stop,
 )
-from worker.rpc import ConnectionLostError, Link, NoAnswerError
-from worker.sockets import tcp
 
-
-@dataclass
-class Peer:
-    name: str
-    link: Link
-    status: LaunchStatus | None = None
-    job: FetchJob | None = None
-    is_lost: bool = False
-    heard_at: float = field(default_factory=time.monotonic)
-
-
-def link_to(site: Site, index: int, port: int) -> Link:
-    return Link(
-        site.sockets.client(zmq.asyncio.Socket, zmq.DEALER), tcp(site.launch.nodes[index].address, port)
-    )
+NO_COUNTERS = "the engine shows no counters, so its speed is unknown, and a hang may go unnoticed"
 
 
 class Head(Run):
@@ -74,19 +53,16 @@ class Head(Run):
         self._stalls = StallWatch(launch.layout.serve.stall_s, busy_s=3 * self.timing.progress_s)
         self._orders = Beat(launch_id=launch.id, run_id=self.id)
         self._job_ids = itertools.count(1)
-        self._peers: list[Peer] = []
+        self._peers = Peers(site, self.fabric.interfaces[:1])
         self._committed = asyncio.Event()
         self._sampled = asyncio.Event()
 
     def commit(self, peer_ports: list[int | None]) -> None:
         if self._committed.is_set() or self.status.state != "starting":
             raise SparkError("the launch is no longer waiting to be committed")
-        if len(peer_ports) != len(self.launch.nodes):
-            raise SparkError("the commit is for another number of nodes")
-        for index, port in enumerate(peer_ports):
-            if port is not None:
-                self._peers.append(Peer(self.launch.nodes[index].name, link_to(self.site, index, port)))
-                self.spawn(self._lead(self._peers[-1]))
+        self._peers.connect(peer_ports)
+        for peer in self._peers:
+            self.spawn(self._lead(peer))
         self._committed.set()
 
     async def start(self) -> None:
@@ -127,7 +103,9 @@ class Head(Run):
         await self.until(lambda: all(peer.status and peer.status.state == "serving" for peer in self._peers))
         with suppress(TimeoutError):  # So that a reading right after `up` has rates.
             await asyncio.wait_for(self._sampled.wait(), 3 * self.timing.sample_s)
-        if self.driver.counts_requests_late and (stall_s := self.launch.layout.serve.stall_s):
+        if not meter.has_counters:  # A canary that waits its turn could then not be told from a stall.
+            self.update(notices=[*self.status.notices, NO_COUNTERS])
+        elif self.driver.counts_requests_late and (stall_s := self.launch.layout.serve.stall_s):
             self._canary = Canary(server, self.launch.layout.served_name, self._endpoint.port, stall_s / 8)
             self.spawn(self._canary.run())
         await self.mark_serving(self._orders.serving_since)
@@ -146,8 +124,8 @@ class Head(Run):
 
     async def wind_up(self, failure: Failure | None) -> Failure | None:
         stop = Stop(launch_id=self.launch.id, failure=failure, run_id=self.id)
-        others = await asyncio.gather(*(self._dismiss(peer, stop) for peer in self._peers))
-        return failure and first_cause([failure, *filter(None, others)])
+        others = await self._peers.dismiss(stop)
+        return failure and first_cause([failure, *others])
 
     def _statuses(self) -> list[LaunchStatus]:
         return [self.status, *(peer.status for peer in self._peers if peer.status)]
@@ -157,10 +135,8 @@ class Head(Run):
         try:
             self.update(first_answer=await asyncio.to_thread(server.prove, self.launch.layout.served_name))
         except SparkError as error:
-            if (
-                self.driver.is_builtin
-            ):  # It has made a token already, and may have too short a context for this.
-                return
+            if self.driver.is_builtin:
+                return  # It has made a token already, and may have too short a context for this.
             await asyncio.sleep(min(1, self.timing.beat_s))  # For the engine to say why.
             raise FailedError(Failure(node=self.name, message=str(error), is_symptom=True)) from error
 
@@ -168,24 +144,13 @@ class Head(Run):
         """Halfway to a verdict it says that it is stalled, and it may yet recover."""
         vitals = {status.node: status.vitals for status in self._statuses()}
         self._stalls.look(time.monotonic(), pulse, vitals)
-        suspicion = self._silence()
+        suspicion = self._peers.silence()
         if (share := self._stalls.share_of_patience) >= 0.5:
             suspicion = suspicion or self._stalls.explain(pulse, vitals)
         if share >= 1:
             self.end_with(suspicion)
         elif suspicion != self.status.suspicion:
             self.update(state="stalled" if suspicion else "serving", suspicion=suspicion)
-
-    def _silence(self, of: Peer | None = None) -> Failure | None:
-        """If its own link is down, or all its peers fall silent at once, it is the head that is cut off."""
-        now, overdue_s = time.monotonic(), self.timing.silence_s / 2
-        if not (silent := [peer for peer in self._peers if peer is of or now - peer.heard_at > overdue_s]):
-            return None
-        first = of or min(silent, key=lambda peer: peer.heard_at)
-        seconds, own_link = now - first.heard_at, dead_link(self.fabric.interfaces[:1])
-        if own_link or len(silent) == len(self._peers) > 1:
-            return silence(self.name, [peer.name for peer in silent], seconds, own_link)
-        return silence(first.name, [self.name], seconds)
 
     async def _watch_relay(self) -> None:
         """A copy from a console that is gone would wait for it in vain."""
@@ -240,39 +205,8 @@ class Head(Run):
             await self._beat(peer)
 
     async def _beat(self, peer: Peer) -> None:
-        try:
-            peer.status = await peer.link.ask(
-                self._orders.model_copy(update={"job": peer.job}), LaunchStatus, self.timing.silence_s
-            )
-        except SparkError as error:
-            raise FailedError(self._loss_of(peer, error)) from error
-        peer.heard_at = time.monotonic()
-        if peer.status.failure or peer.status.state in ENDED:
-            raise FailedError(peer.status.failure or Failure(node=peer.name, message="it alone was stopped"))
+        await self._peers.beat(peer, self._orders)
         self.notify()
-
-    async def _dismiss(self, peer: Peer, stop: Stop) -> Failure | None:
-        """Returns its view of the cause. One that does not hear this ends by itself, for lack of a head."""
-        try:
-            if peer.is_lost:
-                return None
-            return (await peer.link.ask(stop, LaunchStatus, self.timing.grace_s + 2)).failure
-        except ConnectionLostError as error:
-            return self._loss_of(peer, error)
-        except SparkError as error:  # It may only be slow to end, so any cause that was logged comes first.
-            told = peer.status and peer.status.failure
-            return told or self._loss_of(peer, error).model_copy(
-                update={"is_vague": True, "logged_at": time.time()}
-            )
-        finally:
-            peer.link.close()
-
-    def _loss_of(self, peer: Peer, error: SparkError) -> Failure:
-        peer.is_lost = isinstance(error, NoAnswerError)
-        if peer.is_lost and not peer.status:
-            return Failure(node=peer.name, message=f"{self.name} cannot reach it over the fabric")
-        is_silent = peer.is_lost and not isinstance(error, ConnectionLostError)
-        return (is_silent and self._silence(of=peer)) or failure_of(error, peer.name)
 
 
 def _key(launch: Launch, files: AgentFiles) -> str | None:

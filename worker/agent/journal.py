@@ -17,6 +17,7 @@ class Journal:
     def __init__(self, launch: Launch, index: int, files: AgentFiles, info: NodeInfo) -> None:
         self._launch, self._files = launch, files
         self._exporter: Exporter | None = None
+        self._writing: asyncio.Future[None] | None = None
         self._headline: tuple[object, ...] = ()
         names = [node.name for node in launch.nodes]
         self._recorder = Recorder(files.recordings, launch.name, launch.id, names, resumes=True)
@@ -36,11 +37,16 @@ class Journal:
                 stored.store(self._files.last_status, {**status.model_dump(), "boot": boot_id()})
 
     def note_sample(self, status: LaunchStatus, sample: Sample) -> None:
-        """On the sampling thread, since it waits for the disk."""
-        self._recorder.note_status(status)
-        self._recorder.note_sample(status.node, sample)
-        if exporter := self._exporter:
-            exporter.latest = status, sample
+        """A disk that is slow or hung costs the recording some samples, and holds up nothing else."""
+
+        def write() -> None:
+            self._recorder.note_status(status)
+            self._recorder.note_sample(status.node, sample)
+
+        if not self._writing or self._writing.done():
+            self._writing = asyncio.get_running_loop().run_in_executor(None, write)
+        if self._exporter:
+            self._exporter.latest = status, sample
 
     async def close(self) -> None:
         exporter, self._exporter = self._exporter, None

@@ -1,4 +1,4 @@
-"""What a node may still lack after a boot: its network, its mounts, or Docker."""
+"""What a node may still lack after a boot: its addresses, its mounts, or Docker."""
 
 import asyncio
 import ipaddress
@@ -8,7 +8,9 @@ from pathlib import Path
 from worker import docker
 from worker.agent.probes.network import find_interfaces
 from worker.agent.record import Record
+from worker.drivers.launching import endpoint_host
 from worker.errors import SparkError
+from worker.ports import require_free
 from worker.store.survey import in_background
 
 PATIENCE_S = 2
@@ -37,6 +39,8 @@ class Readiness:
         try:
             if path := next((path for path in self._record.paths if not Path(path).exists()), None):
                 return f"{path} is not there"
+            if not self._record.index:
+                require_free(endpoint_host(launch), launch.layout.serve.port)
             if launch.image:
                 docker.our_containers()
         except (SparkError, OSError) as error:

@@ -15,6 +15,7 @@ from worker.folders import AgentFiles, machine_id
 
 # It waits on a pipe from the agent, which closes however the agent dies. The pause lets the engine go first.
 SENTINEL = 'read _; sleep 1; [ -e "$0" ] && exec sh "$0"'
+RESUME = "--resume"
 # A service gets none of a login's variables.
 _NEEDED = re.compile(
     "(PYTHON|LD_LIBRARY_)?PATH$|LANG$|XDG_(STATE|CACHE|CONFIG)_HOME$|HF_(HOME|HUB_CACHE)$|DOCKER_HOST$|CUDA_"
@@ -76,7 +77,7 @@ def _script(files: AgentFiles) -> str:
     exports = [
         shlex.join(["export", f"{name}={value}"]) for name, value in os.environ.items() if _NEEDED.match(name)
     ]
-    agent = shlex.join([sys.executable, "-m", "worker.agent", str(files.slot)])
+    agent = shlex.join([sys.executable, "-m", "worker.agent", str(files.slot), RESUME])
     log = shlex.quote(str(files.log))
     return "\n".join(
         [*exports, f"cd {shlex.quote(str(Path.cwd()))} && exec {agent} </dev/null >>{log} 2>&1", ""]

@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from worker.agent.engine import Engine
-from worker.agent.failures import failure_of, first_cause
+from worker.agent.failures import FailedError, failure_of, first_cause
 from worker.agent.jobs import run_jobs
 from worker.agent.log import agent_log
 from worker.agent.probes.activity import Activity
 from worker.agent.probes.machine import Machine
 from worker.agent.probes.vitals import read_vitals
 from worker.agent.protection import make_room, protect
+from worker.agent.stalls import stall
 from worker.bootstrap import versions
 from worker.drivers import driver_for
 from worker.drivers.base import Driver, Placement
@@ -96,6 +97,7 @@ class Run(ABC):
         self._progress_at, self._pids_at = time.monotonic(), 0.0
         self._activity = Activity()
         self._has_missed_a_rank = False
+        self._unsampled_s = 0.0
         self._outcome: asyncio.Future[Failure | None] = asyncio.get_running_loop().create_future()
         self._tasks: list[asyncio.Task[None]] = []
         has_rdma = any(each.rdma_device for each in fabric.interfaces) and uses_gpu(launch.layout, info)
@@ -120,6 +122,7 @@ class Run(ABC):
 
     def on_sampled(self, sample: Sample) -> None:
         """Listing the group means looking at every process of the node, so once it serves that is rare."""
+        self._unsampled_s = 0
         if not self.engine or self._outcome.done():
             return
         if not self.engine.is_serving or sample.at - self._pids_at > self.timing.beat_s:
@@ -188,6 +191,7 @@ class Run(ABC):
         await self.engine.mark_serving()
         self._refresh_pids(self.engine)
         self.update(state="serving", progress=None, serving_since=since)
+        self.spawn(self._watch_sampling())
 
     async def until(self, look: Callable[[], T | None]) -> T:
         while not (found := look()):
@@ -246,6 +250,7 @@ class Run(ABC):
             self.fabric.interfaces,
             has_a_working_gpu=self.site.machine.has_a_working_gpu
             and uses_gpu(self.launch.layout, self._info),
+            expects_rdma=self.status.expects_rdma,
             works_on_cpu=works_on_cpu(self.launch.layout, self._info),
         )
         if vitals != self.status.vitals:
@@ -270,6 +275,19 @@ class Run(ABC):
                 self.update(notices=[*self.status.notices, news.text][-MOST_REMARKS:])
         elif self.status.state == "starting" and (not news or news != self.status.progress):
             self.update(progress=news or self.status.progress, signs_of_life=self.status.signs_of_life + 1)
+
+    async def _watch_sampling(self) -> None:
+        """The other watches hang on the samples, and those hang with a wedged GPU."""
+        stall_s = self.launch.layout.serve.stall_s
+        while stall_s:
+            await asyncio.sleep(self.timing.beat_s)
+            if self._unsampled_s > stall_s + 5 * self.timing.sample_s:
+                cause = (
+                    f"its sensors have not answered for {self._unsampled_s:.0f} s, "
+                    "as when the GPU's driver hangs"
+                )
+                raise FailedError(stall(self.name, cause))
+            self._unsampled_s += self.timing.beat_s
 
     async def _watch_fetching(self) -> None:
         """Once the engines start, a node may idle while another works, so the head judges them together."""

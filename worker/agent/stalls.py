@@ -40,22 +40,22 @@ class StallWatch:
         since = f"no token for {self._stuck_s:.0f} s"
         for node, own in vitals.items():
             if own.stopped_process:
-                return _stall(node, f"{own.stopped_process} is stopped, by SIGSTOP or a debugger")
+                return stall(node, f"{own.stopped_process} is stopped, by SIGSTOP or a debugger")
         for node, own in vitals.items():
             if own.dead_link:
                 others = [other for other in vitals if other != node and vitals[other].dead_link]
-                return _stall(
+                return stall(
                     node,
                     f"{since}, and {_down(own.dead_link, others or (followers if node == head else [head]))}",
                 )
         idle = [node for node, own in vitals.items() if own.is_gpu_idle]
         if 0 < 2 * len(idle) <= len(vitals):
-            return _stall(idle[0], f"{since}, and its GPU is idle while the others wait for it")
+            return stall(idle[0], f"{since}, and its GPU is idle while the others wait for it")
         if self._quiet_s / self._stall_s < self._stuck_s / self._busy_s:
-            return _stall(head, f"{since}, though the ranks are busy; serve.patience_s waits longer")
+            return stall(head, f"{since}, though the ranks are busy; serve.patience_s waits longer")
         what = "requests are waiting" if pulse.is_answering else "the engine's server does not answer"
         odd = ", and no node stands out" if followers else ""
-        return _stall(head, f"{what}, {since}, no rank is at work{odd}; serve.stall_s waits longer")
+        return stall(head, f"{what}, {since}, no rank is at work{odd}; serve.stall_s waits longer")
 
 
 def silence(node: str, others: Sequence[str], seconds: float, dead_link: str | None = None) -> Failure:
@@ -65,7 +65,7 @@ def silence(node: str, others: Sequence[str], seconds: float, dead_link: str | N
         if dead_link
         else "a node froze or lost power, or the link between them is cut"
     )
-    return _stall(node, f"nothing has passed between it and {_listed(others)} for {seconds:.0f} s: {cause}")
+    return stall(node, f"nothing has passed between it and {_listed(others)} for {seconds:.0f} s: {cause}")
 
 
 def _down(interface: str, others: Sequence[str]) -> str:
@@ -76,5 +76,5 @@ def _listed(nodes: Sequence[str]) -> str:
     return ", ".join(nodes) if len(nodes) < 4 else f"{nodes[0]} and {len(nodes) - 1} more"
 
 
-def _stall(node: str, cause: str) -> Failure:
+def stall(node: str, cause: str) -> Failure:
     return Failure(node=node, message=f"stalled: {cause}")

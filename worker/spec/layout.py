@@ -83,6 +83,8 @@ class Serve(Section):
     max_restarts: Count = 5
     stall_s: Amount = 40
     memory_floor_gib: Amount = 0.5
+    # What an engine takes beside its fraction: its processes, CUDA contexts, graphs and NCCL's buffers.
+    memory_margin_gib: Amount = 12
 
 
 class Runtime(Section):

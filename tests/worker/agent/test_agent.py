@@ -29,6 +29,7 @@ from worker.protocol import (
     Launch,
     LaunchNode,
     LaunchStatus,
+    LogText,
     Retire,
     Stop,
     Timing,
@@ -192,3 +193,7 @@ async def test_a_stranger_at_a_followers_port_is_not_taken_for_the_head_leaving(
     await asyncio.sleep(DOUBT_S + 0.3)
     await agents[1].refresh()
     assert agents[1].launch.state == "starting"
+
+
+def test_a_name_that_was_cut_within_a_character_still_travels():
+    assert codec.decode(codec.encode(LogText(text="caf\udcc3", cursor=None))).text == "caf?"

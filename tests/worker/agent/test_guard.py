@@ -1,33 +1,37 @@
 """The memory guard on scripted readings and a scripted clock, and the page cache on a real file."""
 
+import asyncio
 import os
 import shutil
 import subprocess
 import threading
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from worker.agent import page_cache
+from tests.support.commands import wait_for
+from worker.agent import guard, page_cache, protection
 from worker.agent.guard import GIB, Budget, MemoryGuard, guarding
-from worker.protocol import Hardware
+from worker.drivers.base import Placement
+from worker.protocol import Hardware, Launch, LaunchNode
 from worker.spec.headroom import needed_bytes
 from worker.spec.layout import Layout
 
 TOTAL, AVAILABLE = int(121.7 * GIB), 113 * GIB
 
 
-def budget_of(fraction, unified=TOTAL, **serve):
-    return Budget.of(Layout(model="a/b", memory_fraction=fraction, serve=serve), AVAILABLE, unified)
+def budget_of(fraction, unified=TOTAL, available=AVAILABLE, **serve):
+    return Budget.of(Layout(model="a/b", memory_fraction=fraction, serve=serve), available, unified)
 
 
 def acts_at(budget, available, until_s=120):
-    guard, now = MemoryGuard(budget), 0
+    watch, now = MemoryGuard(budget), 0
     while now < until_s:
-        if guard.judge(now, available(now)):
+        if watch.judge(now, available(now)):
             return now
-        now += guard.pause_s(available(now))
+        now += watch.pause_s(available(now))
     return None
 
 
@@ -39,7 +43,13 @@ def loading_to(gibibytes_left):
 def test_a_fall_at_14_gib_a_second_is_stopped_within_200_ms_of_the_budget(fraction, margin, calm_s):
     budget = budget_of(fraction)
     moment = acts_at(budget, lambda now: budget.line_bytes + GIB * (margin - 14 * max(0, now - calm_s)))
-    assert 0 <= moment - (calm_s + margin / 14) <= 0.2
+    assert 0 <= (late_s := moment - (calm_s + margin / 14)) <= 0.2
+    assert budget.line_bytes - 14 * GIB * late_s > GIB / 3, "there is memory left to act with"
+
+
+@pytest.mark.parametrize("at_the_start", [102, 110, 116, 119])
+def test_a_load_that_leaves_what_healthy_sparks_have_left(at_the_start):
+    assert acts_at(budget_of(0.8, available=at_the_start * GIB), loading_to(7.4)) is None
 
 
 @pytest.mark.parametrize(
@@ -88,6 +98,32 @@ def test_the_headroom_that_a_start_needs(gpu, is_greedy, floor, needed):
     hardware = Hardware(architecture="", cores=1, memory_total_bytes=100 * GIB, gpus=[gpu])
     layout = Layout(model="a/b", serve={"memory_floor_gib": floor})
     assert needed_bytes(layout, hardware, is_greedy, 30 * GIB) == needed * GIB
+
+
+async def test_on_a_gb10_it_releases_the_weights_until_it_serves_and_kills_past_the_budget(
+    monkeypatch, tiny_model
+):
+    released, failures, available = [], asyncio.Queue(), [AVAILABLE]
+    monkeypatch.setattr(protection, "available_bytes", lambda: available[0])
+    monkeypatch.setattr(page_cache, "release", released.append)
+    monkeypatch.setattr(page_cache, "INTERVAL_S", 0.01)
+    monkeypatch.setattr(guard, "LONGEST_PAUSE_S", 0.04)
+    node = LaunchNode(name="spark", address="", python="")
+    launch = Launch(id="", name="", layout=Layout(model="a/b"), nodes=[node], secret="", head_is_remote=False)
+    hardware = Hardware(architecture="", cores=1, memory_total_bytes=TOTAL, gpus=["NVIDIA GB10"])
+    placement = Placement(launch, 0, {"model": str(tiny_model)}, [], None, hardware)
+    engine = SimpleNamespace(serves=asyncio.Event(), kill=(is_killed := threading.Event()).set)
+    protecting = asyncio.create_task(protection.protect(placement, engine, failures.put_nowait))
+    await asyncio.to_thread(wait_for, lambda: len(released) > 2)
+    assert set(released[0]) == set(tiny_model.glob("*.safetensors"))
+    engine.serves.set()
+    available[0] = 3 * GIB
+    assert (
+        "3.0 GiB of memory was left, past the launch's budget"
+        in (await asyncio.wait_for(failures.get(), 10)).message
+    )
+    assert is_killed.wait(10)
+    protecting.cancel()
 
 
 def test_only_the_weights_leave_the_page_cache(tmp_path):

@@ -6,17 +6,25 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 from contextlib import suppress
 
 import psutil
 import pytest
 
 from sparkconsole.client import Speed
+from sparkconsole.cluster.doctoring import examine
 from tests.support.commands import wait_for
 from tests.support.stand_ins import cluster_of
 from worker.agent.probes.memory import available_bytes
 from worker.errors import SparkError
 from worker.folders import AgentFiles
+
+HANGING_SENSORS = """
+import os, pathlib, time, psutil
+fault, read = pathlib.Path(os.environ["STAND_INS"], "fault"), psutil.net_io_counters
+psutil.net_io_counters = lambda **options: time.sleep(99) if fault.exists() else read(**options)
+"""
 
 
 async def until(cluster, is_met):
@@ -187,6 +195,9 @@ async def test_after_a_power_cut_it_says_when_and_comes_back_once_peers_and_moun
         cut_the_power(sandbox)
         assert (await cluster.refresh()).reason.startswith("local: it went down at 20")
 
+        await examine(cluster)
+        assert not sandbox.processes(), "the doctor's agents bring nothing back"
+
         def waits(text):
             return until(cluster, lambda reading: text in str(reading.nodes[0].progress))
 
@@ -196,7 +207,7 @@ async def test_after_a_power_cut_it_says_when_and_comes_back_once_peers_and_moun
         away.rename(model)
         await waits("waiting for local#2: it does not answer")
         boot(1)
-        await restarted(cluster, 1)
+        assert "it went down at" in (await restarted(cluster, 1)).launch.restarted_after.message
         assert len(await ask(cluster)) == 3
         await cluster.down()
     assert not list((sandbox.folder / "config/systemd").rglob("*.service"))
@@ -216,18 +227,65 @@ async def test_a_clean_shutdown_keeps_a_launch_for_the_next_boot(sandbox, stand_
     sandbox.assert_nothing_left()
 
 
+@pytest.mark.full
+@pytest.mark.parametrize(("victim", "pause_s"), [(1, 0.2), (0, 0.2), (1, 1.2), (0, 1.4)])
+async def test_up_works_while_a_dead_agent_is_on_its_way_back(
+    sandbox, stand_ins, tiny_model, victim, pause_s
+):
+    async with cluster_of(sandbox, tiny_model, "vllm", "serve.restart=true") as cluster:
+        await cluster.up()
+        wait_for(AgentFiles(victim).resume_script.exists)
+        os.kill(cluster.reading().nodes[victim].agent_pid, signal.SIGKILL)
+        await asyncio.sleep(pause_s)
+        await asyncio.wait_for(cluster.up(), 30)
+        await asyncio.sleep(2)
+        assert len(await ask(cluster)) == 3
+        await cluster.down()
+    sandbox.assert_nothing_left()
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("late", [0, 1])
+async def test_up_does_not_join_a_node_that_boots_after_the_others_were_stopped(
+    sandbox, stand_ins, tiny_model, late
+):
+    async with cluster_of(sandbox, tiny_model, "vllm", "serve.restart=boot") as cluster:
+        await cluster.up()
+        wait_for(lambda: AgentFiles(0).service_link.exists() and AgentFiles(1).service_link.exists())
+        cut_the_power(sandbox)
+        AgentFiles(1 - late).withdraw_launch()
+        AgentFiles(1 - late).last_status.unlink()
+        boot(late)
+        await until(cluster, lambda reading: reading.state == "starting")
+        assert await asyncio.wait_for(cluster.up(), 30)
+
+
+@pytest.mark.full
+async def test_a_node_whose_sensors_hang_has_stalled(sandbox, stand_ins, tiny_model, monkeypatch):
+    (sandbox.folder / "sitecustomize.py").write_text(HANGING_SENSORS)
+    (python := sandbox.folder / "python").write_text(
+        f'#!/bin/sh\nPYTHONPATH="$PYTHONPATH:{sandbox.folder}" exec "{sys.executable}" "$@"\n'
+    )
+    python.chmod(0o700)
+    async with cluster_of(sandbox, tiny_model, "vllm", "serve.stall_s=1", nodes=1) as cluster:
+        await cluster.nodes.refresh()
+        await cluster.nodes.head.start_agent(str(python))
+        await cluster.up()
+        stand_ins.misbehave("hung sensors")
+        assert (await end_of(cluster)).reason.startswith("local: stalled: its sensors have not answered")
+
+
 async def test_the_guard_ends_a_leaking_engine_and_nothing_else(sandbox, stand_ins, tiny_model):
     if available_bytes() < 4 * 2**30:
         pytest.skip("needs 4 GiB of free memory")
     stand_ins.misbehave("may leak")
     floor = f"serve.memory_floor_gib={available_bytes() / 2**30 - 1.5}"
-    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as bystander:
-        async with cluster_of(sandbox, tiny_model, "vllm", floor, nodes=1) as cluster:
-            await cluster.up()
-            stand_ins.misbehave("leak")
-            assert (await end_of(cluster)).reason.startswith("local: the memory guard ended the engine: ")
-        assert bystander.poll() is None
-    assert_only_agents_left(sandbox)
+    async with cluster_of(sandbox, tiny_model, "vllm", floor, nodes=1) as cluster:
+        await cluster.up()
+        agent = cluster.reading().nodes[0].agent_pid
+        stand_ins.misbehave("leak")
+        assert (await end_of(cluster)).reason.startswith("local: the memory guard ended the engine: ")
+    assert [process.pid for process in sandbox.processes()] == [agent]
 
 
 async def test_a_launch_without_headroom_waits_and_is_then_refused(sandbox, stand_ins, tiny_model):

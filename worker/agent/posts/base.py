@@ -17,7 +17,7 @@ from worker.agent.revival import Revival
 from worker.agent.run import Run, Site, blank_status
 from worker.errors import SparkError
 from worker.folders import AgentFiles, boot_id
-from worker.protocol import ENDED, EngineSample, Failure, LaunchStatus, Progress, Sample
+from worker.protocol import ENDED, Failure, LaunchStatus, Progress, Sample
 from worker.sockets import LaunchSockets
 
 R = TypeVar("R", bound=Run)
@@ -97,14 +97,9 @@ class Post(ABC, Generic[R]):
             await self._journal.close()
         self.site.sockets.close()
 
-    def complete(self, sample: Sample) -> Sample:
-        """On the sampling thread: adds the engine's part, and records it."""
-        sample = sample.model_copy(
-            update={"engine": run.sample_engine() if (run := self.run) else EngineSample()}
-        )
+    def record_sample(self, sample: Sample) -> None:
         if self._journal:
             self._journal.note_sample(self.status, sample)
-        return sample
 
     def show_waiting(self, phase: str) -> None:
         if self.status.progress != (progress := Progress(phase=phase)):
@@ -122,7 +117,7 @@ class Post(ABC, Generic[R]):
             failure = await self.run.live()
         else:
             await self._arm()
-        while failure and self.record.restarts_on_failure and not (self._is_stopped or failure.is_input):
+        while failure and self.record.restarts_on_failure and not self._is_stopped:
             self._restarted_after = failure
             if self._settling:
                 self._settling.cancel()
@@ -191,7 +186,7 @@ class Post(ABC, Generic[R]):
 
     def publish(self, status: LaunchStatus) -> None:
         history = {"restarts": self.record.restarts, "restarted_after": self._restarted_after}
-        self.status = status.model_copy(update=history) if self._restarted_after else status
+        self.status = status.model_copy(update={"will_restart": self.record.restarts_on_failure, **history})
         if self._journal:
             self._journal.note_status(self.status)
 

@@ -6,7 +6,8 @@ import time
 from contextlib import closing
 
 from worker.agent.failures import FailedError
-from worker.agent.head import Head, link_to
+from worker.agent.head import Head
+from worker.agent.peers import link_to
 from worker.agent.posts.base import LONGEST_PAUSE_S, Post
 from worker.errors import SparkError
 from worker.protocol import Done, Failure, LaunchStatus, RollCall, Stop

@@ -89,6 +89,10 @@ class EngineMeter:
         self._counters = Counters()
         self.pulse = Pulse()
 
+    @property
+    def has_counters(self) -> bool:
+        return self._counters != Counters()
+
     def read(self, now: float) -> EngineSample:
         """A busy server may answer late. That leaves a gap, and the next rate spans it."""
         if (page := self._server.ask("/metrics")).status is None:

@@ -10,7 +10,12 @@ IDLE_GPU_PERCENT = 5
 
 
 def read_vitals(
-    sample: Sample, ranks: RankReading, fabric: list[Interface], has_a_working_gpu: bool, works_on_cpu: bool
+    sample: Sample,
+    ranks: RankReading,
+    fabric: list[Interface],
+    has_a_working_gpu: bool,
+    works_on_cpu: bool,
+    expects_rdma: bool = False,
 ) -> Vitals:
     """Beside a GPU, busy cores are no sign: a rank that waits for its peers spins."""
     # Loopback carries every other program's traffic too.
@@ -19,7 +24,9 @@ def read_vitals(
         has_a_working_gpu,
         ranks.is_compiling,
         works_on_cpu and ranks.busy_cores >= WORKING_CORES,
-        links and (sample.link_tx_bits_per_s or 0) >= WORKING_BITS_PER_S,
+        links
+        and ((sample.rdma_tx_bits_per_s if expects_rdma else sample.link_tx_bits_per_s) or 0)
+        >= WORKING_BITS_PER_S,
     )
     return Vitals(
         is_working=any(signs),
