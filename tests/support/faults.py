@@ -119,8 +119,10 @@ class Rig:
                 finally:
                     host.run("ip", "rule", "del", *rule)
             else:
-                for session in host.sshd.children():
-                    if session.name().startswith("sshd"):
+                # Without its monitor alone, a session lives on until the next command.
+                sessions = host.sshd.children(recursive=chance.random() < 0.7)
+                for session in [each for each in sessions if each.name().startswith("sshd")]:
+                    with suppress(psutil.NoSuchProcess):
                         session.kill()
                 await asyncio.sleep(0.5)
             back = await self._until(

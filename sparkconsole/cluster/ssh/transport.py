@@ -28,22 +28,24 @@ class SshTransport:
         self._dialer = dialer
         self._connection: asyncssh.SSHClientConnection | None = None
         self._sessions = asyncio.Semaphore(SESSIONS_AT_ONCE)
+        self._dialling = asyncio.Lock()
         self._sockets: dict[str, str] = {}
         self._ports: dict[tuple[str, int], int] = {}
         # Under /tmp, because a socket's path must be short. Only the user can enter it.
         self._folder = tempfile.TemporaryDirectory(prefix="sparkconsole-ssh-", dir="/tmp")
 
     async def connect(self) -> None:
-        if not self._connection or self._connection.is_closed():
-            self._connection, settings = await self._dialer.dial(self._host)
-            self.hostname = settings.hostname
-            self._sockets.clear()
-            self._ports.clear()
+        async with self._dialling:
+            if not self._connection or self._connection.is_closed():
+                self._connection, settings = await self._dialer.dial(self._host)
+                self.hostname = settings.hostname
+                self._sockets.clear()
+                self._ports.clear()
 
     async def run(self, script: str) -> Completed:
         async with self._sessions:
-            with self._connected() as connection:
-                async with connection.create_process("sh", errors="replace") as shell:
+            with self._connected():
+                async with await self._open_shell() as shell:
                     try:
                         stdout, stderr = await shell.communicate(script)
                     except asyncio.CancelledError:
@@ -93,6 +95,14 @@ class SshTransport:
         if self._connection:
             self._connection.close()
         self._folder.cleanup()
+
+    async def _open_shell(self) -> asyncssh.SSHClientProcess[str]:
+        """A connection may have died unnoticed, as in a laptop's sleep. Nothing has run yet, so redial."""
+        assert self._connection
+        with suppress(asyncssh.Error, OSError):
+            return await self._connection.create_process("sh", errors="replace")
+        await self.connect()
+        return await self._connection.create_process("sh", errors="replace")
 
     @contextmanager
     def _connected(self) -> Iterator[asyncssh.SSHClientConnection]:
