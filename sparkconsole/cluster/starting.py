@@ -28,6 +28,7 @@ from sparkconsole.layout.memory import Choice, remember_launch, remember_stop
 from sparkconsole.networks import Fabric
 from worker.errors import InputError, SparkError
 from worker.protocol import ENDED, Finding, Launch, LaunchStatus, Timing
+from worker.rpc import NoAnswerError
 
 
 class Starter:
@@ -44,6 +45,9 @@ class Starter:
     async def serve(self, force: bool = False) -> bool:
         """Returns once the layout serves: True if that is this call's doing, False if it was under way."""
         await self._nodes.refresh()
+        for node in self._nodes:
+            if isinstance(node.error, NoAnswerError):
+                node.error = SparkError(node.error, "if it stays so, `sparkconsole down` ends it")
         self._nodes.require_readable()
         await self._clear_remains()
         running = self._running()
@@ -99,7 +103,10 @@ class Starter:
         """Another layout that is about to restart is not cleared away: the user is asked about that."""
         head = self._nodes.head
         while (
-            (own := head.live_launch) and self._is_the_same(own) and own.state == "stalled" and not head.error
+            not head.error
+            and head.launch
+            and head.launch.state == "stalled"
+            and self._is_the_same(head.launch)
         ):
             with head.doing("waiting for a stall to pass, or to end the launch"):
                 await asyncio.sleep(0.5)
@@ -111,19 +118,15 @@ class Starter:
                     await stop_launch(self._nodes, launch.id)
 
     def _running(self) -> list[LaunchStatus]:
-        return list(
-            {node.live_launch.id: node.live_launch for node in self._nodes if node.live_launch}.values()
-        )
+        by_id = {node.live_launch.id: node.live_launch for node in self._nodes if node.live_launch}
+        return list(by_id.values())
 
     def _is_broken(self, launch: LaunchStatus) -> bool:
         """It is over on some node, even if the others have yet to notice, or are waiting for that one."""
         views = [node.launch for node in self._nodes if node.launch and node.launch.id == launch.id]
-        is_forgotten_somewhere = (
-            len(views) < (Counter(self._nodes.section.hosts) & Counter(launch.hosts)).total()
-        )
-        return any(view.state in (*ENDED, "stopping") for view in views) or (
-            launch.will_restart and is_forgotten_somewhere
-        )
+        ours = Counter(self._nodes.section.hosts) & Counter(launch.hosts)
+        waits_in_vain = launch.will_restart and len(views) < ours.total()
+        return waits_in_vain or any(view.state in (*ENDED, "stopping") for view in views)
 
     def _is_the_same(self, launch: LaunchStatus) -> bool:
         return (launch.name, launch.digest) == (self._choice.name, self._choice.layout.digest)

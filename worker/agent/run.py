@@ -5,18 +5,19 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 from worker.agent.engine import Engine
-from worker.agent.failures import FailedError, failure_of, first_cause
+from worker.agent.failures import failure_of, first_cause
 from worker.agent.jobs import run_jobs
 from worker.agent.log import agent_log
 from worker.agent.probes.activity import Activity
 from worker.agent.probes.machine import Machine
 from worker.agent.probes.vitals import read_vitals
 from worker.agent.protection import make_room, protect
-from worker.agent.stalls import stall
+from worker.agent.watchdog import Watchdog
 from worker.bootstrap import versions
 from worker.drivers import driver_for
 from worker.drivers.base import Driver, Placement
@@ -96,8 +97,7 @@ class Run(ABC):
         self._changed = asyncio.Event()
         self._progress_at, self._pids_at = time.monotonic(), 0.0
         self._activity = Activity()
-        self._has_missed_a_rank = False
-        self._unsampled_s = 0.0
+        self._watchdog: Watchdog | None = None
         self._outcome: asyncio.Future[Failure | None] = asyncio.get_running_loop().create_future()
         self._tasks: list[asyncio.Task[None]] = []
         has_rdma = any(each.rdma_device for each in fabric.interfaces) and uses_gpu(launch.layout, info)
@@ -122,14 +122,13 @@ class Run(ABC):
 
     def on_sampled(self, sample: Sample) -> None:
         """Listing the group means looking at every process of the node, so once it serves that is rare."""
-        self._unsampled_s = 0
         if not self.engine or self._outcome.done():
             return
         if not self.engine.is_serving or sample.at - self._pids_at > self.timing.beat_s:
             self._pids_at = sample.at
             self._refresh_pids(self.engine)
-        if self.engine.is_serving:
-            self._watch_ranks(self.engine, sample)
+        if self._watchdog:
+            self._watchdog.feed(sample)
         elif self._activity.has_moved(sample, self.status.engine_pids):
             self._on_engine_news(None)
 
@@ -191,7 +190,8 @@ class Run(ABC):
         await self.engine.mark_serving()
         self._refresh_pids(self.engine)
         self.update(state="serving", progress=None, serving_since=since)
-        self.spawn(self._watch_sampling())
+        self._watchdog = Watchdog(self.launch, self.name, self.engine)
+        self.spawn(self._watchdog.run(partial(self._take_vitals, self.engine)))
 
     async def until(self, look: Callable[[], T | None]) -> T:
         while not (found := look()):
@@ -239,11 +239,7 @@ class Run(ABC):
         if engine.is_serving:
             engine.ranks.follow(self.status.engine_pids)
 
-    def _watch_ranks(self, engine: Engine, sample: Sample) -> None:
-        """At the second look, since an engine that notices the loss itself says more about it."""
-        if (lost := engine.lost_rank()) and self._has_missed_a_rank:
-            self.end_with(lost)
-        self._has_missed_a_rank = bool(lost)
+    def _take_vitals(self, engine: Engine, sample: Sample) -> None:
         vitals = read_vitals(
             sample,
             engine.ranks.read(sample.at),
@@ -275,19 +271,6 @@ class Run(ABC):
                 self.update(notices=[*self.status.notices, news.text][-MOST_REMARKS:])
         elif self.status.state == "starting" and (not news or news != self.status.progress):
             self.update(progress=news or self.status.progress, signs_of_life=self.status.signs_of_life + 1)
-
-    async def _watch_sampling(self) -> None:
-        """The other watches hang on the samples, and those hang with a wedged GPU."""
-        stall_s = self.launch.layout.serve.stall_s
-        while stall_s:
-            await asyncio.sleep(self.timing.beat_s)
-            if self._unsampled_s > stall_s + 5 * self.timing.sample_s:
-                cause = (
-                    f"its sensors have not answered for {self._unsampled_s:.0f} s, "
-                    "as when the GPU's driver hangs"
-                )
-                raise FailedError(stall(self.name, cause))
-            self._unsampled_s += self.timing.beat_s
 
     async def _watch_fetching(self) -> None:
         """Once the engines start, a node may idle while another works, so the head judges them together."""

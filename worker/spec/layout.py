@@ -4,7 +4,16 @@ import functools
 import hashlib
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, StringConstraints
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    JsonValue,
+    StringConstraints,
+    TypeAdapter,
+    ValidationError,
+)
 
 
 def _keyword(value: Any) -> Any:
@@ -15,6 +24,15 @@ def _not_boolean(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("should be a number")
     return value
+
+
+def _switch_or_boot(value: Any) -> Any:
+    if (value := _keyword(value)) == "boot":
+        return value
+    try:
+        return TypeAdapter(bool).validate_python(value)
+    except ValidationError:
+        raise ValueError('should be true, false or "boot"') from None
 
 
 def _listed(value: Any) -> Any:
@@ -79,7 +97,7 @@ class Serve(Section):
     api_key: HeaderText | None = None
     max_requests: Count | None = None
     patience_s: Annotated[float, Number, Field(gt=0, allow_inf_nan=False)] | None = None
-    restart: bool | Annotated[Literal["boot"], Keyword] = False
+    restart: Annotated[bool | Literal["boot"], BeforeValidator(_switch_or_boot)] = False
     max_restarts: Count = 5
     stall_s: Amount = 40
     memory_floor_gib: Amount = 0.5

@@ -74,6 +74,7 @@ def test_a_relative_folder_is_found_beside_the_file_or_from_the_shell(load, tmp_
         (CLEAN + "zzz = 1", [], "the keys there are tp, pp, ep, dcp"),
         (CLEAN, ["paralel.tp=2"], "command line: unknown key paralel; did you mean parallel?"),
         (CLEAN, ["parallel.tp=two"], "command line: parallel.tp: should be a whole number (got 'two')"),
+        (CLEAN, ["serve.restart=always"], 'serve.restart: should be true, false or "boot"'),
         (CLEAN, ["parallel.tp"], "write it as key=value"),
         (CLEAN, ["model.x=1"], "model has no keys under it"),
         (CLEAN, ["cluster.nodes=4"], "cluster.nodes is 4, but there are only 3"),

@@ -30,6 +30,7 @@ from worker.protocol import (
     LaunchNode,
     LaunchStatus,
     LogText,
+    Relay,
     Retire,
     Stop,
     Timing,
@@ -110,6 +111,12 @@ async def test_an_uncommitted_launch_expires(agents, launch):
     for index, node in enumerate(agents):
         await claim(node, launch(commit_s=0.1), index)
         assert "never committed" in (await failure_of(node)).message
+
+
+async def test_a_launch_whose_relaying_console_is_gone_is_given_up(agents, launch, sandbox):
+    relay = Relay(port=sandbox.port, role="model", pinned="a/b@c")
+    await commit(agents, launch().model_copy(update={"relay": relay}))
+    assert (await failure_of(agents[0])).is_abandoned
 
 
 async def test_a_start_without_progress_fails(agents, launch):

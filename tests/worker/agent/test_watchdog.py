@@ -13,12 +13,16 @@ import psutil
 import pytest
 
 from sparkconsole.client import Speed
+from sparkconsole.cluster.describing import describe_launch
 from sparkconsole.cluster.doctoring import examine
+from sparkconsole.cluster.fabric import find_fabric
+from sparkconsole.cluster.provisioning import Provisioner
 from tests.support.commands import wait_for
 from tests.support.stand_ins import cluster_of
 from worker.agent.probes.memory import available_bytes
 from worker.errors import SparkError
 from worker.folders import AgentFiles
+from worker.protocol import Claim, Claimed
 
 HANGING_SENSORS = """
 import os, pathlib, time, psutil
@@ -273,6 +277,17 @@ async def test_a_node_whose_sensors_hang_has_stalled(sandbox, stand_ins, tiny_mo
         await cluster.up()
         stand_ins.misbehave("hung sensors")
         assert (await end_of(cluster)).reason.startswith("local: stalled: its sensors have not answered")
+
+
+@pytest.mark.full
+async def test_up_outwaits_the_claim_of_a_console_that_died(sandbox, stand_ins, tiny_model):
+    async with cluster_of(sandbox, tiny_model, "vllm", commit_s=2) as cluster:
+        await Provisioner(nodes := cluster.nodes).start_agents()
+        launch = describe_launch(
+            cluster.choice, nodes, await find_fabric(nodes.all), ["", ""], cluster.timing
+        )
+        await nodes.head.ask(Claim(launch=launch, index=0), Claimed)
+        assert await cluster.up() and cluster.reading().launch.id != launch.id
 
 
 async def test_the_guard_ends_a_leaking_engine_and_nothing_else(sandbox, stand_ins, tiny_model):
