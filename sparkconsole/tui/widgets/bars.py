@@ -39,16 +39,24 @@ class Tabs(Lines):
     def show_tabs(self, tabs: Sequence[tuple[Action, bool]], aside: str, perform: Perform) -> None:
         def draw(width: int, height: int) -> list[Line]:
             line: Line = []
-            names = [f"{action.keys} {action.title.removesuffix(' view')}" for action, _ in tabs]
-            gap = " " * (sum(len(name) + 2 for name in names) + len(aside) + 2 <= width)
-            for name, (action, is_current) in zip(names, tabs, strict=True):
-                label = f" {name}{gap}"
+            for label, (action, is_current) in zip(_labels(tabs, width - len(aside) - 2), tabs, strict=True):
                 self.targets.append((Region(width_of(line), 0, len(label), 1), partial(perform, action)))
                 line.append((label, "chosen" if is_current else "muted"))
             right = one_line(f"{aside} ", max(0, width - width_of(line) - 1))
             return [[*line, (" " * (width - width_of([*line, (right, "plain")])), "plain"), (right, "muted")]]
 
         self.show(draw)
+
+
+def _labels(tabs: Sequence[tuple[Action, bool]], room: int) -> list[str]:
+    """Short of room they close up, and then the last ones keep only their key."""
+    labels = [f" {action.keys} {action.title.removesuffix(' view')} " for action, _ in tabs]
+    if sum(map(len, labels)) > room:
+        labels = [label.rstrip() for label in labels]
+    for at, (action, is_current) in reversed(list(enumerate(tabs))):
+        if sum(map(len, labels)) > room and not is_current:
+            labels[at] = f" {action.keys}"
+    return labels
 
 
 class Banner(Lines):

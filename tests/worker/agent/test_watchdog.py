@@ -290,6 +290,7 @@ async def test_up_outwaits_the_claim_of_a_console_that_died(sandbox, stand_ins, 
         assert await cluster.up() and cluster.reading().launch.id != launch.id
 
 
+@pytest.mark.full
 async def test_the_guard_ends_a_leaking_engine_and_nothing_else(sandbox, stand_ins, tiny_model):
     if available_bytes() < 4 * 2**30:
         pytest.skip("needs 4 GiB of free memory")
