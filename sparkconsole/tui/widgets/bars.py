@@ -14,6 +14,8 @@ from sparkconsole.units import duration
 
 Perform = Callable[[Action], object]
 
+WIDEST_ASIDE = 28  # that the tabs make room for; a chat's title may be any length
+
 
 class Header(Lines):
     def show_reading(self, reading: Reading, tag: str) -> None:
@@ -39,7 +41,8 @@ class Tabs(Lines):
     def show_tabs(self, tabs: Sequence[tuple[Action, bool]], aside: str, perform: Perform) -> None:
         def draw(width: int, height: int) -> list[Line]:
             line: Line = []
-            for label, (action, is_current) in zip(_labels(tabs, width - len(aside) - 2), tabs, strict=True):
+            labels = _labels(tabs, width - min(len(aside), WIDEST_ASIDE) - 2)
+            for label, (action, is_current) in zip(labels, tabs, strict=True):
                 self.targets.append((Region(width_of(line), 0, len(label), 1), partial(perform, action)))
                 line.append((label, "chosen" if is_current else "muted"))
             right = one_line(f"{aside} ", max(0, width - width_of(line) - 1))
