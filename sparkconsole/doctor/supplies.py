@@ -54,7 +54,9 @@ def model(case: Case) -> Iterator[Finding]:
                     host, absence, "put it at that path on every node, or name a hub id", is_input=True
                 )
             elif is_path(name) and each["missing"]:
-                yield error(host, lacks, "copy it again, following links", is_input=True)
+                # Without an index it may still load, as with vLLM's dummy weights.
+                judge = error if each["has_index"] else warning
+                yield judge(host, lacks, "copy it again, following links", is_input=True)
             elif each["is_there"] and each["missing"]:
                 yield note(host, lacks, "the next start, or `sparkconsole models pull`, completes it")
         if not is_path(name) and (absent := [host for host, each in held.items() if not each["is_there"]]):

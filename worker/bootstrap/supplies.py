@@ -19,6 +19,7 @@ class Model(TypedDict):
     place: str
     is_there: bool
     missing: list[str]
+    has_index: bool  # or a format that names its own parts
     held_bytes: int
     is_writable: bool
 
@@ -65,6 +66,7 @@ def _model(name: str) -> Model:
         place=str(place),
         is_there=place.exists(),
         missing=missing,
+        has_index=not is_unknown,
         held_bytes=sum(file.stat().st_size for file in files if file.exists()),
         is_writable=os.access(_nearest(place), os.W_OK),
     )

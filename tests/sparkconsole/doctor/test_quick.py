@@ -24,7 +24,14 @@ SYSTEM = {
     f"sys/class/net/{PORT}/device/current_link_width": 4,
     f"sys/class/net/{PORT}/device/current_link_speed": "32.0 GT/s PCIe",
 }
-WHOLE = {"place": "/hub/a--b", "is_there": True, "missing": [], "held_bytes": 60e9, "is_writable": True}
+WHOLE = {
+    "place": "/hub/a--b",
+    "is_there": True,
+    "missing": [],
+    "has_index": True,
+    "held_bytes": 60e9,
+    "is_writable": True,
+}
 ABSENT = WHOLE | {"is_there": False, "missing": ["config.json"], "held_bytes": 0}
 LAUNCH = LaunchStatus(id="", name="", digest="", model="", summary="", node="n1")
 HOG = Holder(pid=77, name="VLLM::Worker", memory_bytes=90 * 10**9)
@@ -110,6 +117,14 @@ CPU_ONLY = X86 | {"gpus": []}
 KT = {"engine": "ktransformers"}
 IN_USE = Obstacle(cause="port 8000 is in use", fix="free it")
 FAULTS = [
+    (
+        "model",
+        "warning",
+        "lacks its weights",
+        lambda: case_of(
+            model=WHOLE | {"missing": ["its weights"], "has_index": False}, layout={"model": "/m"}
+        ),
+    ),
     ("ssh", "error", "Connection refused", lambda: case_of(unreachable={"n2": "Connection refused"})),
     (
         "versions",
