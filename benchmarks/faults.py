@@ -1,7 +1,7 @@
 """Seeded faults on three SSH hosts in namespaces, with the built-in engine under load and default time-outs.
 
 A death must be reported within 5 s and a stall within 60 s, on the right node. No client may hang, no process
-may be left, and the next start must work. Needs root and the `dev` extra; 100 faults take about an hour.
+may be left, and the next start must work. Needs root and the `dev` extra; 100 faults take about 40 minutes.
 """
 
 import argparse
@@ -19,11 +19,15 @@ from tests.support.namespaces import why_unavailable
 from worker.errors import SparkError
 
 
-async def main(rig: Rig, numbers: range, seed: int) -> bool:
+def fault_of(number: int) -> str:
+    return list(FAULTS)[number % len(FAULTS)]
+
+
+async def main(rig: Rig, numbers: list[int], seed: int) -> bool:
     times: defaultdict[tuple[str, str], list[float]] = defaultdict(list)
     broken = 0
     for number in numbers:
-        chance, fault = random.Random(f"{seed} {number}"), list(FAULTS)[number % len(FAULTS)]
+        chance, fault = random.Random(f"{seed} {number}"), fault_of(number)
         host = chance.choice(rig.hosts)
         print(f"{number:3} {fault} on {host.name}: ", end="", flush=True)
         try:
@@ -60,11 +64,13 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=100)
     parser.add_argument("--first", type=int, default=0, help="the number of the first, to repeat one")
+    parser.add_argument("--only", choices=list(FAULTS), help="of those, only this kind")
     parser.add_argument("--seed", type=int, default=7)
     arguments = parser.parse_args()
     if reason := why_unavailable():
         sys.exit(reason)
     with scratch_state() as scratch, fault_rig(scratch) as (own_rig, variables):
         os.environ.update(variables)
-        wanted = range(arguments.first, arguments.first + arguments.faults)
+        every = range(arguments.first, arguments.first + arguments.faults)
+        wanted = [number for number in every if arguments.only in (None, fault_of(number))]
         sys.exit(0 if asyncio.run(main(own_rig, wanted, arguments.seed)) else 1)

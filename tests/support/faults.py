@@ -23,6 +23,8 @@ from worker.errors import SparkError
 
 DEATH_S, STALL_S, START_S = 5, 60, 180
 CACHE = f"{HOME}/.cache/huggingface"
+# The nodes are claimed just after the second.
+STEPS = ("starting its agent", "checking", "looking for the model", "starting the engine")
 # So that a copy lasts long enough to be interrupted.
 PADDING_BYTES = 30 * 2**20
 
@@ -174,14 +176,14 @@ class Rig:
         with subprocess.Popen(
             command, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
         ) as console:
-            # From its first step on, and mostly while it sets the nodes up and claims them.
-            await asyncio.to_thread(console.stderr.readline)
-            await asyncio.sleep(chance.expovariate(1 / 2))
+            step = chance.choice(STEPS)
+            has_reached = await asyncio.to_thread(any, (step in line for line in console.stderr))
+            await asyncio.sleep(chance.uniform(0, 0.4))
             console.kill()
-            last_step = console.stderr.read().strip().rpartition("\n")[2]
+        assert has_reached, f"it never got as far as {step}"
         began = time.monotonic()
         await asyncio.wait_for(self.cluster.up(), START_S)
-        return Outcome("next up", time.monotonic() - began, f"killed after {last_step or 'its first step'}")
+        return Outcome("next up", time.monotonic() - began, f"killed while {step}")
 
     def _open(self):
         split = [f"parallel.{kind}={3 if kind == self._split else 1}" for kind in ("tp", "pp")]
