@@ -1,10 +1,10 @@
 """The networks that nodes share, and those that a launch uses: a cable, a switch or a mesh."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from sparkconsole.units import scaled
-from worker.protocol import Interface, LaunchNode
+from worker.protocol import Interface, LaunchNode, NodeInfo
 
 SLOW_BITS_PER_S = 10e9
 ROUTED = "the addresses that SSH uses"
@@ -119,3 +119,11 @@ def choose_fabric(networks: Sequence[Network], node_count: int, has_idle_rdma: b
     common = max(complete, key=lambda network: (network.name != ROUTED, network.merit))
     others = [network for network in working if network is not common and network.name != ROUTED]
     return Fabric(common, others, has_idle_rdma)
+
+
+def no_common_network(nodes: Mapping[str, NodeInfo]) -> str:
+    listing = "; ".join(
+        f"{name} has {', '.join(own.address for own in info.interfaces if own.address)}"
+        for name, info in nodes.items()
+    )
+    return f"no IPv4 network reaches all the nodes: {listing}"

@@ -1,5 +1,6 @@
 """Every message between a console and an agent, and between the agents of a launch."""
 
+import ipaddress
 import math
 from typing import Any, Literal
 
@@ -39,6 +40,10 @@ class Interface(Message):
     @property
     def ip(self) -> str | None:
         return self.address and self.address.partition("/")[0]
+
+    @property
+    def subnet(self) -> str | None:
+        return self.address and str(ipaddress.ip_interface(self.address).network)
 
 
 class Hardware(Message):

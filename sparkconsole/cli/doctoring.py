@@ -11,10 +11,10 @@ from sparkconsole.cli.terminal import Terminal, print_json, require_free, run, t
 from sparkconsole.cluster.cluster import Cluster
 from sparkconsole.cluster.doctoring import examine
 from sparkconsole.cluster.sharing import CAVEAT, bundle_name, write_bundle
-from sparkconsole.doctor.case import listed
 from sparkconsole.doctor.report import MARKS, Report
 from sparkconsole.layout.memory import choose_for_console
 from sparkconsole.text import printable
+from worker.words import listed
 
 
 def doctor(

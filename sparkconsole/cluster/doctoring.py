@@ -13,7 +13,7 @@ from sparkconsole.cluster.nodes import Nodes
 from sparkconsole.cluster.provisioning import Provisioner
 from sparkconsole.cluster.reading import Reading
 from sparkconsole.doctor.active import ACTIVE, Measurements, NodeSpeed
-from sparkconsole.doctor.case import Case, applicable, error, listed, run_checks, warning
+from sparkconsole.doctor.case import Case, applicable, error, run_checks, warning
 from sparkconsole.doctor.expectation import setup_on
 from sparkconsole.doctor.live import LIVE
 from sparkconsole.doctor.quick import QUICK
@@ -22,6 +22,7 @@ from sparkconsole.plan.fitting import misfit
 from worker.drivers import driver_for
 from worker.errors import SparkError
 from worker.protocol import Finding
+from worker.words import listed
 
 
 async def examine(cluster: Cluster, is_active: bool = False, leaves_agents: bool = False) -> Report:

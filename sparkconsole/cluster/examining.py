@@ -12,7 +12,7 @@ from sparkconsole.layout.hosts import LOCAL
 from sparkconsole.layout.memory import Choice, last_good_run
 from worker.bootstrap import supplies
 from worker.drivers import driver_for
-from worker.drivers.launching import image_for, listening_host
+from worker.drivers.launching import cache_variables, image_for, listening_host
 from worker.errors import SparkError
 from worker.protocol import Inspect, Inspection, Timing
 from worker.spec.layout import Layout
@@ -64,9 +64,7 @@ async def _examine(node: Node, index: int, layout: Layout, image: str | None, ti
     if image:
         patient = replace(patient, docker=await node.remote.call(supplies.look_at_docker))
     models = [] if index and driver.only_the_head_loads else list(driver.models(layout).values())
-    variables = {
-        name: value for name, value in layout.runtime.env.items() if not image or name.startswith("HF_")
-    }
+    variables = cache_variables(layout, image)
     try:
         async with asyncio.timeout(timing.storage_s):
             return replace(

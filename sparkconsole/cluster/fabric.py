@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from sparkconsole.cluster.node import Node
 from sparkconsole.cluster.nodes import on_each
-from sparkconsole.networks import LOOPBACK, ROUTED, Fabric, Network, choose_fabric
+from sparkconsole.networks import LOOPBACK, ROUTED, Fabric, Network, choose_fabric, no_common_network
 from worker.errors import SparkError
 from worker.protocol import Interface, Reach, Reached
 
@@ -16,11 +16,7 @@ USUAL_MTU = 1500
 
 async def find_fabric(nodes: Sequence[Node]) -> Fabric:
     if not (fabric := fabric_among(await probe_networks(nodes), nodes)):
-        listing = "; ".join(
-            f"{node.name} has {', '.join(own.address for own in node.info.interfaces if own.address)}"
-            for node in nodes
-        )
-        raise SparkError(f"no IPv4 network reaches all the nodes: {listing}")
+        raise SparkError(no_common_network({node.name: node.info for node in nodes}))
     return fabric
 
 

@@ -93,12 +93,3 @@ def run_checks(checks: Iterable[Check[T]], subject: T) -> list[Finding]:
 
 def applicable(checks: Iterable[Check[T]], subject: T) -> list[str]:
     return [check.name for check in checks if check.applies(subject)]
-
-
-def listed(names: Iterable[str], most: int = 4) -> str:
-    first = list(names)
-    return (
-        ", ".join(first)
-        if len(first) <= most
-        else f"{', '.join(first[: most - 1])} and {len(first) - most + 1} more"
-    )

@@ -4,10 +4,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from statistics import median_low
 
-from sparkconsole.doctor.case import Case, Patient, error, listed, note, warning
+from sparkconsole.doctor.case import Case, Patient, error, note, warning
 from sparkconsole.units import duration
 from worker.drivers import driver_for
 from worker.protocol import Finding
+from worker.words import listed
 
 CLOCK_TOLERANCE_S = 3
 LINGER = "run `loginctl enable-linger` there"

@@ -1,14 +1,14 @@
 """Checks of the fabric: who reaches whom, with what packets, through which adapters."""
 
-import ipaddress
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from sparkconsole.doctor.case import Case, Patient, error, listed, note, warning
-from sparkconsole.networks import ROUTED, Fabric, Network
+from sparkconsole.doctor.case import Case, Patient, error, note, warning
+from sparkconsole.networks import ROUTED, Fabric, Network, no_common_network
 from sparkconsole.units import scaled
 from worker.drivers import driver_for
 from worker.protocol import Finding, Interface
+from worker.words import listed
 
 # One PCIe half of a ConnectX-7 carries about this much, whatever its port's speed.
 HALF_BITS_PER_S = 100e9
@@ -17,13 +17,9 @@ HALF_BITS_PER_S = 100e9
 def reachability(case: Case) -> Iterator[Finding]:
     chosen = case.fabric
     if len(case.nodes) > 1 and not (chosen or case.unreachable):
-        addresses = "; ".join(
-            f"{node.name} has {', '.join(own.address for own in node.info.interfaces if own.address)}"
-            for node in case.nodes
-        )
         yield error(
             case.nodes[0].name,
-            f"no IPv4 network reaches all the nodes: {addresses}",
+            no_common_network({node.name: node.info for node in case.nodes}),
             "put them on one subnet",
         )
     for network in case.networks:
@@ -82,13 +78,13 @@ def _left_out(case: Case, chosen: Fabric) -> Iterator[tuple[str, str]]:
     better = [
         network for network in case.networks if network.name != ROUTED and network.merit > chosen.common.merit
     ]
-    subnets = {_subnet(own): own.ip for node in case.nodes for own in node.info.interfaces if own.address}
+    subnets = {own.subnet: own.ip for node in case.nodes for own in node.info.interfaces if own.address}
     for node in (
         node for node in case.machines if not any(node.name in network.members for network in better)
     ):
         # Docker's bridge has the same address on every node, and no link while no container runs.
         if dead := next(
-            (own for own in node.info.unplugged if subnets.get(_subnet(own), own.ip) != own.ip), None
+            (own for own in node.info.unplugged if subnets.get(own.subnet, own.ip) != own.ip), None
         ):
             yield node.name, f"its {dead.name} has no link"
         elif better:
@@ -188,22 +184,16 @@ def _unused_links(node: Patient, used: list[Interface], networks: list[Network])
         own = next((own for own in ports if own.address), ports[0])
         if not own.address:
             yield warning(node.name, f"{own.name} is cabled but has no address, so it carries nothing", fix)
-        elif twin := next((other for other in used if _subnet(other) == _subnet(own)), None):
+        elif twin := next((other for other in used if other.subnet == own.subnet), None):
             yield warning(
                 node.name, f"{own.name} is on the subnet of {twin.name}, so only one of them is used", fix
             )
         elif node.info.is_gb10:
-            yield warning(
-                node.name, f"no other node is on {_subnet(own)}, so {own.name} carries nothing", fix
-            )
+            yield warning(node.name, f"no other node is on {own.subnet}, so {own.name} carries nothing", fix)
     if node.info.is_gb10 and len(links) == 1 and used and (used[0].bits_per_s or 0) > HALF_BITS_PER_S:
         yield warning(
             node.name, f"the other half of {used[0].name}'s port is down, which halves its speed", fix
         )
-
-
-def _subnet(interface: Interface) -> str:
-    return str(ipaddress.ip_interface(str(interface.address)).network)
 
 
 def _adapters(case: Case, node: str) -> list[Interface]:

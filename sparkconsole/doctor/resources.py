@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from sparkconsole.doctor.case import Case, error, listed, warning
+from sparkconsole.doctor.case import Case, error, warning
 from sparkconsole.units import scaled
 from worker.drivers import driver_for
 from worker.drivers.arguments import Arguments
@@ -10,6 +10,7 @@ from worker.drivers.launching import check_hardware, uses_gpu, works_on_cpu
 from worker.errors import InputError
 from worker.protocol import Finding
 from worker.spec.headroom import needed_bytes, shortage
+from worker.words import listed
 
 EVEN_SHARE = 0.75
 
@@ -30,7 +31,9 @@ def memory(case: Case) -> Iterator[Finding]:
     for node in case.machines:
         if not (seen := node.at_rest):
             continue
-        model = node.supplies["models"].get(layout.model) if node.supplies else None
+        model = (
+            node.supplies["models"].get(driver_for(layout).models(layout)["model"]) if node.supplies else None
+        )
         weights = (model and model["held_bytes"]) or case.model_bytes or 0
         lacks = [
             (

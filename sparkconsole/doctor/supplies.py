@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 
-from sparkconsole.doctor.case import Case, error, listed, note, warning
+from sparkconsole.doctor.case import Case, error, note, warning
 from sparkconsole.units import scaled
 from worker.drivers import driver_for
 from worker.protocol import ROLE_KEYS, Finding
 from worker.store.cache import MAKE_WRITABLE, is_gguf, is_path
+from worker.words import listed
 
 # For a run's log, status and recording.
 STATE_BYTES = 50e6

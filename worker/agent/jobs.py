@@ -8,6 +8,7 @@ from collections.abc import Callable
 from worker.agent.log import agent_log
 from worker.agent.supervisor import supervised
 from worker.drivers.base import Command
+from worker.drivers.launching import cache_variables
 from worker.errors import InputError, SparkError
 from worker.processes import describe_exit
 from worker.protocol import FetchJob, FetchOutcome, Launch, Progress
@@ -40,9 +41,7 @@ async def run_jobs(launch: Launch, jobs: asyncio.Queue[FetchJob | None], on_even
             stdin.write(Assignment(launch=launch, job=job).model_dump_json().encode() + b"\n")
         stdin.close()
 
-    variables = launch.layout.runtime.env
-    if launch.image:  # Its PATH and the like are the container's.
-        variables = {name: value for name, value in variables.items() if name.startswith("HF_")}
+    variables = cache_variables(launch.layout, launch.image)
     command = Command([sys.executable, "-m", "worker.store"], {**launch.hub_variables, **variables})
     async with supervised(command, on_line, launch.timing.grace_s, stdin=PIPE) as group:
         assert group.main.stdin

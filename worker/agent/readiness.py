@@ -1,7 +1,6 @@
 """What a node may still lack after a boot: its addresses, its mounts, or Docker."""
 
 import asyncio
-import ipaddress
 from concurrent.futures import Future
 from pathlib import Path
 
@@ -31,10 +30,10 @@ class Readiness:
     def _look(self) -> str | None:
         launch = self._record.launch
         node = launch.nodes[self._record.index]
-        own = [ipaddress.ip_interface(each.address) for each in find_interfaces(Path("/")) if each.address]
-        if node.address not in {str(address.ip) for address in own}:
+        own = find_interfaces(Path("/"))
+        if node.address not in {each.ip for each in own}:
             return f"it does not have its address, {node.address}"
-        if down := set(node.rdma_networks) - {str(address.network) for address in own}:
+        if down := set(node.rdma_networks) - {each.subnet for each in own}:
             return f"it has no link to {min(down)}"
         try:
             if path := next((path for path in self._record.paths if not Path(path).exists()), None):

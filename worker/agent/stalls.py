@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from worker.agent.probes.engine import Pulse
 from worker.protocol import Failure, Vitals
+from worker.words import listed
 
 # A longer gap between two looks is the agent's own, and says nothing of the engine.
 LONGEST_GAP_S = 10
@@ -65,15 +66,11 @@ def silence(node: str, others: Sequence[str], seconds: float, dead_link: str | N
         if dead_link
         else "a node froze or lost power, or the link between them is cut"
     )
-    return stall(node, f"nothing has passed between it and {_listed(others)} for {seconds:.0f} s: {cause}")
+    return stall(node, f"nothing has passed between it and {listed(others)} for {seconds:.0f} s: {cause}")
 
 
 def _down(interface: str, others: Sequence[str]) -> str:
-    return f"{interface} has no link, which cuts it off from {_listed(others)}; check its cable"
-
-
-def _listed(nodes: Sequence[str]) -> str:
-    return ", ".join(nodes) if len(nodes) < 4 else f"{nodes[0]} and {len(nodes) - 1} more"
+    return f"{interface} has no link, which cuts it off from {listed(others)}; check its cable"
 
 
 def stall(node: str, cause: str) -> Failure:

@@ -1,6 +1,5 @@
 """One node's NCCL and Gloo settings, worked out from its own interfaces at every launch."""
 
-import ipaddress
 from dataclasses import dataclass, field
 
 from worker.protocol import Interface, Launch
@@ -27,8 +26,7 @@ def resolve_fabric(launch: Launch, index: int, interfaces: list[Interface]) -> N
     rdma = [
         interface
         for interface in interfaces
-        if interface.rdma_device and interface.address
-        if str(ipaddress.ip_interface(interface.address).network) in node.rdma_networks
+        if interface.rdma_device and interface.subnet in node.rdma_networks
     ]
     direct = [interface for interface in interfaces if interface.ip in node.direct_addresses.values()]
     fabric = NodeFabric(

@@ -86,6 +86,11 @@ def engine_command(placement: Placement, fabric: NodeFabric, container_name: str
     return replace(command, argv=_after(script, argv) if script else argv, env=env)
 
 
+def cache_variables(layout: Layout, image: str | None) -> dict[str, str]:
+    """For the host's side of the model cache. With an image, PATH and the like are the container's."""
+    return {name: value for name, value in layout.runtime.env.items() if not image or name.startswith("HF_")}
+
+
 def variables_for(layout: Layout, fabric: NodeFabric, own: dict[str, str]) -> dict[str, str]:
     variables = {**fabric.defaults, **own, **layout.runtime.env, **fabric.overrides}
     return {"PYTHONUNBUFFERED": "1"} | {name: value for name, value in variables.items() if value is not None}

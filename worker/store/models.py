@@ -15,6 +15,7 @@ from worker.store.copying import Copy
 from worker.store.job import Event
 from worker.store.sharing import Shelf, serve
 from worker.store.survey import in_background, reaches_hub, unless_hung
+from worker.words import listed
 
 
 class ModelJob:
@@ -35,7 +36,7 @@ class ModelJob:
         look = self._look_at_path if is_path(name) else self._look_in_cache
         outcome = unless_hung(where, self._launch.timing.storage_s, look)
         if not outcome.location and self._job.kind != "survey":
-            raise SparkError(f"{name} still lacks {_listed(self._checkpoint().missing())}")
+            raise SparkError(f"{name} still lacks {listed(self._checkpoint().missing())}")
         can_download = not outcome.location and not self._launch.relay and reaches_hub()
         Event(outcome=outcome.model_copy(update={"can_download": can_download, "root": str(where)})).emit()
 
@@ -71,7 +72,7 @@ class ModelJob:
         checkpoint = self._checkpoint()
         is_unknown = isinstance(checkpoint, Safetensors) and not (checkpoint.folder / INDEX).exists()
         if (self._driver.is_builtin or not is_unknown) and (missing := checkpoint.missing()):
-            raise InputError(f"the model in {checkpoint.folder} is incomplete: it lacks {_listed(missing)}")
+            raise InputError(f"the model in {checkpoint.folder} is incomplete: it lacks {listed(missing)}")
         self._check(checkpoint)
         return self._found(checkpoint, pinned=self._job.name)
 
@@ -99,7 +100,3 @@ class ModelJob:
     def _check(self, checkpoint: Checkpoint) -> None:
         if self._launch.purpose != "pull" and self._job.role == "model":
             self._driver.check_model(self._launch.layout, checkpoint.entry)
-
-
-def _listed(names: list[str]) -> str:
-    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")

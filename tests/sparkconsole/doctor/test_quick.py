@@ -118,6 +118,12 @@ KT = {"engine": "ktransformers"}
 IN_USE = Obstacle(cause="port 8000 is in use", fix="free it")
 FAULTS = [
     (
+        "memory",
+        "warning",
+        "needs 30.0 GB",
+        lambda: case_of(seen={"available_bytes": GIB}, layout={"engine": "llama.cpp"}),
+    ),
+    (
         "model",
         "warning",
         "lacks its weights",
