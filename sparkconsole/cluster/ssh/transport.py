@@ -79,7 +79,9 @@ class SshTransport:
     async def upload(self, file: Path, destination: str) -> None:
         async with self._sessions:
             with self._connected() as connection, file.open("rb") as content:
-                async with connection.create_process(RECEIVE_FILE, encoding=None) as receiver:
+                receiver: asyncssh.SSHClientProcess[bytes]
+                receiver = await connection.create_process(RECEIVE_FILE, encoding=None)
+                async with receiver:
                     with suppress(BrokenPipeError):
                         receiver.stdin.write(destination.encode() + b"\n")
                         while chunk := content.read(2**20):
