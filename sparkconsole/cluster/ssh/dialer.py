@@ -11,7 +11,7 @@ from asyncssh import SSHClientConnection
 from sparkconsole.cluster.prompter import Prompter
 from sparkconsole.cluster.ssh.config import Settings, resolve
 from sparkconsole.cluster.ssh.credentials import TRIES, Credentials
-from sparkconsole.cluster.ssh.host_keys import HostKeys
+from sparkconsole.cluster.ssh.host_keys import HostKeys, KnownKeys
 from sparkconsole.layout.hosts import Host
 from worker.errors import InputError, SparkError
 
@@ -23,14 +23,22 @@ MOST_JUMPS = 8
 
 
 class _Witness(asyncssh.SSHClient):
-    """Notes what a refused login would have needed. Questions wait until the connection is closed."""
+    """Notes what a refused login would have needed. Questions wait until the connection is closed.
 
-    offered_key: asyncssh.SSHKey | None = None
-    takes_password = False
+    It also judges the host's key: given the known keys, asyncssh would not let a host offer another kind.
+    """
+
+    def __init__(self, known: KnownKeys) -> None:
+        self.offered_key: asyncssh.SSHKey | None = None
+        self.takes_password = False
+        self._trusted, self._authorities, self.revoked = known
 
     def validate_host_public_key(self, host: str, addr: str, port: int, key: asyncssh.SSHKey) -> bool:
         self.offered_key = key
-        return False
+        return key in self._trusted
+
+    def validate_host_ca_key(self, host: str, addr: str, port: int, key: asyncssh.SSHKey) -> bool:
+        return key in self._authorities
 
     def password_auth_requested(self) -> None:
         self.takes_password = True
@@ -80,7 +88,7 @@ class Dialer:
         delays, questions = list(RETRY_DELAYS_S), 0
         target = f"{settings.user}@{settings.hostname}:{settings.port}"
         while True:
-            witness, generation = _Witness(), self._credentials.generation
+            witness, generation = _Witness(self._host_keys.known(settings)), self._credentials.generation
             try:
                 return await self._attempt(settings, tunnel, witness, is_jump)
             except asyncssh.HostKeyNotVerifiable:
@@ -119,7 +127,7 @@ class Dialer:
                 username=settings.user,
                 proxy_command=settings.proxy_command and ["sh", "-c", f"exec {settings.proxy_command}"],
                 client_factory=lambda: witness,
-                known_hosts=self._host_keys.known(settings),
+                known_hosts=([], [], witness.revoked),
                 server_host_key_algs=self._host_keys.algorithms(settings),
                 client_keys=keys or None,
                 agent_path=None,

@@ -79,6 +79,32 @@ async def test_a_changed_key_is_refused_without_asking(sshd, kind):
     assert sshd.known_hosts.read_text() == before
 
 
+async def test_a_certificate_counts_only_if_its_authority_is_known(tmp_path):
+    authority, stranger, key = (make_key(tmp_path / name) for name in ("authority", "stranger", "certified"))
+    subprocess.run(
+        ["ssh-keygen", "-q", "-s", authority, "-I", "node", "-h", "-n", "127.0.0.1", key], check=True
+    )
+    with running_sshd(tmp_path / "sshd", {"A": 1}, f"HostKey {key}\nHostCertificate {key}-cert.pub") as sshd:
+        sshd.known_hosts.write_text(f"@cert-authority * {public(authority)}")
+        await log_in(sshd.write_config())
+        sshd.known_hosts.write_text(f"@cert-authority * {public(stranger)}")
+        with pytest.raises(SparkError, match="not signed by a known authority"):
+            await log_in(sshd.write_config())
+
+
+async def test_an_authority_for_all_hosts_does_not_shut_out_one_with_a_plain_key(sshd):
+    sshd.known_hosts.write_text(f"@cert-authority * {public(make_key(sshd.folder / 'authority'))}")
+    await log_in(sshd.write_config(), Answers(True))
+
+
+async def test_a_revoked_key_is_refused_though_it_is_known(sshd):
+    sshd.known_hosts.write_text(
+        f"{sshd.known_hosts.read_text()}@revoked * {public(sshd.folder / 'host_key')}"
+    )
+    with pytest.raises(SparkError, match="is revoked"):
+        await log_in(sshd.write_config())
+
+
 async def test_a_locked_key_is_asked_for_until_it_opens(sshd):
     (sshd.folder / "authorized_keys").write_text(public(make_key(sshd.folder / "locked", "pass phrase")))
     with pytest.raises(SparkError, match="refused the login"):
