@@ -33,7 +33,14 @@ int main(void) {
     float rotation[DIM];
     for (int i = 0; i < DIM; i++) rotation[i] = draw();
     int64_t pages[PAGES] = {2, 0, 1}, owner = 0, position = 37, slot = PAGE_TOKENS + 5;
-    attention_block(out, x, residual, gain, qkv, output, rotation, keys, values, &slot, pages, &owner, &position,
-                    PAGES, 1, WIDTH, HEADS, KV_HEADS, DIM, 1e-5f);
+    attention_block(out, x, residual, gain, qkv, output, rotation, (uint8_t *)keys, (uint8_t *)values, 2, &slot,
+                    pages, &owner, &position, PAGES, 1, WIDTH, HEADS, KV_HEADS, DIM, 1e-5f);
+    print(out, WIDTH * sizeof(bf16));
+
+    fp8 narrow_keys[sizeof keys / 2], narrow_values[sizeof values / 2];
+    store(narrow_keys, 1, keys, sizeof narrow_keys);
+    store(narrow_values, 1, values, sizeof narrow_values);
+    attention_block(out, x, residual, gain, qkv, output, rotation, narrow_keys, narrow_values, 1, &slot, pages,
+                    &owner, &position, PAGES, 1, WIDTH, HEADS, KV_HEADS, DIM, 1e-5f);
     print(out, WIDTH * sizeof(bf16));
 }

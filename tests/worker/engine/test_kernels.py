@@ -99,6 +99,33 @@ def test_attention_block(native, heads, kv_heads, dim, counts):
     assert_rounded(cache, exact_cache)
 
 
+def test_every_bfloat16_is_cached_as_the_same_fp8_and_read_back(native):
+    every = torch.arange(2**16).to(torch.int16).view(torch.bfloat16).nan_to_num(0).view(-1, 1, 128)
+    qkv = torch.cat([torch.zeros_like(every), torch.zeros_like(every), every], 1).flatten(1)
+    chunks = [Chunk(tokens=[0], start=0, pages=[page], num_logits=0) for page in range(len(every))]
+    batch, rotation = Batch.of(chunks, CPU), torch.ones(len(every), 128)
+    results = []
+    for kernels in (native, Kernels()):
+        cache = torch.zeros(2, len(every), 1, 16, 128, dtype=torch.float8_e4m3fn)
+        attended = kernels.attend(kernels.rotate_and_cache(qkv, rotation, cache, batch), cache, batch)
+        results.append((cache.view(torch.uint8), attended))
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+    assert (attended.max(), len(attended.unique())) == (448, 253)
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(9, 3, 64), (4, 4, 40)])
+def test_attention_over_an_fp8_cache(native, heads, kv_heads, dim):
+    chunks = [
+        Chunk(tokens=[0] * count, start=start, pages=pages, num_logits=0)
+        for count, start, pages in ((1, 37, [4, 0, 2]), (20, 10, [3, 1]))
+    ]
+    batch, queries = Batch.of(chunks, CPU), noise(21, heads, dim)
+    cache = noise(2, 5, kv_heads, 16, dim).to(torch.float8_e4m3fn)
+    assert_rounded(
+        native.attend(queries, cache, batch), Kernels().attend(queries.float(), cache.float(), batch)
+    )
+
+
 def test_the_library_is_built_once(monkeypatch):
     library = build.build_library()
     monkeypatch.setenv("PATH", "")

@@ -1,6 +1,7 @@
 """The kernel interface, implemented in plain torch for any device. Faster kernels override and match it.
 
-A layer's cache is one tensor of [key or value, pages, KV heads, PAGE_TOKENS, head_dim].
+A layer's cache is one tensor of [key or value, pages, KV heads, PAGE_TOKENS, head_dim], in the
+model's type or in FP8: E4M3, unscaled and saturating.
 """
 
 from dataclasses import dataclass
@@ -56,8 +57,8 @@ class Kernels:
         low, high = heads[:, :-num_kv_heads].float().chunk(2, dim=-1)
         rotated = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(qkv.dtype)
         pages, offsets = batch.slots // PAGE_TOKENS, batch.slots % PAGE_TOKENS
-        cache[0, pages, :, offsets] = rotated[:, -num_kv_heads:]
-        cache[1, pages, :, offsets] = heads[:, -num_kv_heads:]
+        for side, source in zip(_bits(cache), (rotated, heads), strict=True):
+            side[pages, :, offsets] = _bits(_narrowed(source[:, -num_kv_heads:], cache.dtype))
         return rotated[:, :-num_kv_heads]
 
     def attend(self, queries: Tensor, cache: Tensor, batch: Batch) -> Tensor:
@@ -68,8 +69,8 @@ class Kernels:
         """Attention for one request, computed in the type of `queries`."""
         span = batch.spans[index]
         pages = batch.page_table[index, : -(-span.context_len // PAGE_TOKENS)]
-        gathered = cache[:, pages].transpose(1, 2).flatten(2, 3)[:, None, :, : span.context_len]
-        keys, values = gathered.to(queries.dtype)
+        gathered = _bits(cache)[:, pages].transpose(1, 2).flatten(2, 3)[:, None, :, : span.context_len]
+        keys, values = gathered.view(cache.dtype).to(queries.dtype)
         visible = None
         if 1 < span.count < span.context_len:
             visible = torch.arange(span.context_len, device=cache.device) <= batch.positions[span.rows, None]
@@ -81,7 +82,7 @@ class Kernels:
             is_causal=span.count == span.context_len,
             enable_gqa=True,
         )
-        return attended[0].transpose(0, 1).flatten(1).to(cache.dtype)
+        return attended[0].transpose(0, 1).flatten(1)
 
     # Whole blocks. A tuned kernel does each in one go, since a call costs as much as a small kernel.
 
@@ -105,3 +106,13 @@ class Kernels:
     ) -> Tensor:
         queries = self.rotate_and_cache(self.project(x, residual, qkv), rotation, cache, batch)
         return self.linear(self.attend(queries, cache, batch), output)
+
+
+def _narrowed(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Torch would turn a value past FP8's range into NaN."""
+    return x if x.dtype == dtype else x.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max).to(dtype)
+
+
+def _bits(x: Tensor) -> Tensor:
+    """Not every build of torch can index FP8."""
+    return x.view(torch.uint8) if x.itemsize == 1 else x

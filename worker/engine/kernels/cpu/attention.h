@@ -1,4 +1,5 @@
 // Attention straight from the pages. Keys and values are each [pages, KV heads, PAGE_TOKENS, head_dim].
+// `size` is the bytes of one of their values: 2 for bfloat16, or 1 for FP8.
 
 enum { PAGE_TOKENS = 16 };
 
@@ -11,8 +12,24 @@ INLINE void rotate(bf16 *out, const bf16 *head, const float *rotation, int64_t h
     }
 }
 
-void rotate_and_cache(bf16 *queries, const bf16 *qkv, const float *rotations, bf16 *keys, bf16 *values,
-                      const int64_t *slots, int64_t rows, int64_t heads, int64_t kv_heads, int64_t dim) {
+INLINE void store(uint8_t *cached, int64_t size, const bf16 *head, int64_t dim) {
+    if (size == sizeof(bf16))
+        memcpy(cached, head, dim * size);
+    else
+        for (int64_t i = 0; i < dim; i++) cached[i] = narrow_to_fp8(head[i]);
+}
+
+// The cached values as bfloat16: where they are, or widened into `room`.
+INLINE const bf16 *load(bf16 *room, const uint8_t *cached, int64_t size, int64_t count) {
+    if (size == sizeof(bf16)) return (const bf16 *)cached;
+#pragma omp simd
+    for (int64_t i = 0; i < count; i++) room[i] = widen_fp8(cached[i]);
+    return room;
+}
+
+void rotate_and_cache(bf16 *queries, const bf16 *qkv, const float *rotations, uint8_t *keys, uint8_t *values,
+                      int64_t size, const int64_t *slots, int64_t rows, int64_t heads, int64_t kv_heads,
+                      int64_t dim) {
 #pragma omp parallel for if (rows >= MANY_ROWS)
     for (int64_t r = 0; r < rows; r++) {
         const bf16 *head = qkv + r * (heads + 2 * kv_heads) * dim;
@@ -21,8 +38,10 @@ void rotate_and_cache(bf16 *queries, const bf16 *qkv, const float *rotations, bf
             rotate(queries + (r * heads + h) * dim, head, rotation, dim / 2);
         for (int64_t h = 0; h < kv_heads; h++, head += dim) {
             int64_t at = ((slots[r] / PAGE_TOKENS * kv_heads + h) * PAGE_TOKENS + slots[r] % PAGE_TOKENS) * dim;
-            rotate(keys + at, head, rotation, dim / 2);
-            memcpy(values + at, head + kv_heads * dim, dim * sizeof(bf16));
+            bf16 key[dim];
+            rotate(key, head, rotation, dim / 2);
+            store(keys + at * size, size, key, dim);
+            store(values + at * size, size, head + kv_heads * dim, dim);
         }
     }
 }
@@ -66,9 +85,10 @@ INLINE void narrow_split(bf16 *out, const float *split, float scale, int64_t dim
 }
 
 // One head of one token, with the softmax kept up to date page by page.
-static void attend_head(bf16 *out, const bf16 *query, const bf16 *keys, const bf16 *values,
+static void attend_head(bf16 *out, const bf16 *query, const uint8_t *keys, const uint8_t *values, int64_t size,
                         const int64_t *pages, int64_t page_stride, int64_t length, int64_t dim) {
     float wide[dim], blended[dim];
+    bf16 room[PAGE_TOKENS * dim];
     widen_split(wide, query, dim);
     memset(blended, 0, sizeof blended);
     float scale = 1 / sqrtf((float)dim), highest = -FLT_MAX, total = 0;
@@ -76,12 +96,13 @@ static void attend_head(bf16 *out, const bf16 *query, const bf16 *keys, const bf
         int64_t count = least(length, PAGE_TOKENS), at = *pages * page_stride;
         int64_t next = pages[length > PAGE_TOKENS] * page_stride;
         float weights[PAGE_TOKENS] = {0}, before = highest;
+        const bf16 *page_keys = load(room, keys + at, size, count * dim);
         for (int64_t t = 0; t < count; t++) {
-            for (int64_t i = t * dim; i < (t + 1) * dim; i += 32) {
+            for (int64_t i = t * dim * size; i < (t + 1) * dim * size; i += 64) {
                 __builtin_prefetch(keys + next + i);
                 __builtin_prefetch(values + next + i);
             }
-            weights[t] = dot(wide, keys + at + t * dim, dim) * scale;
+            weights[t] = dot(wide, page_keys + t * dim, dim) * scale;
             highest = weights[t] > highest ? weights[t] : highest;
         }
         float keep = exponential(before - highest), added = 0;
@@ -91,18 +112,19 @@ static void attend_head(bf16 *out, const bf16 *query, const bf16 *keys, const bf
             added += weights[t];
         }
         total = total * keep + added;
-        blend(blended, keep, values + at, weights, count, dim);
+        blend(blended, keep, load(room, values + at, size, count * dim), weights, count, dim);
     }
     narrow_split(out, blended, 1 / total, dim);
 }
 
-void attend(bf16 *out, const bf16 *queries, const bf16 *keys, const bf16 *values, const int64_t *page_table,
-            const int64_t *owners, const int64_t *positions, int64_t table_width, int64_t rows, int64_t heads,
-            int64_t kv_heads, int64_t dim) {
+void attend(bf16 *out, const bf16 *queries, const uint8_t *keys, const uint8_t *values, int64_t size,
+            const int64_t *page_table, const int64_t *owners, const int64_t *positions, int64_t table_width,
+            int64_t rows, int64_t heads, int64_t kv_heads, int64_t dim) {
+    int64_t head_bytes = PAGE_TOKENS * dim * size;
 #pragma omp parallel for schedule(guided)
     for (int64_t task = 0; task < rows * heads; task++) {
-        int64_t r = task / heads, head_at = task % heads / (heads / kv_heads) * PAGE_TOKENS * dim;
-        attend_head(out + task * dim, queries + task * dim, keys + head_at, values + head_at,
-                    page_table + owners[r] * table_width, kv_heads * PAGE_TOKENS * dim, positions[r] + 1, dim);
+        int64_t r = task / heads, head_at = task % heads / (heads / kv_heads) * head_bytes;
+        attend_head(out + task * dim, queries + task * dim, keys + head_at, values + head_at, size,
+                    page_table + owners[r] * table_width, kv_heads * head_bytes, positions[r] + 1, dim);
     }
 }

@@ -70,14 +70,15 @@ int mlp_block(bf16 *out, const bf16 *x, bf16 *residual, const bf16 *norm_weight,
 }
 
 int attention_block(bf16 *out, const bf16 *x, bf16 *residual, const bf16 *norm_weight, const bf16 *qkv_weight,
-                    const bf16 *output_weight, const float *rotations, bf16 *keys, bf16 *values,
+                    const bf16 *output_weight, const float *rotations, uint8_t *keys, uint8_t *values, int64_t size,
                     const int64_t *slots, const int64_t *page_table, const int64_t *owners,
                     const int64_t *positions, int64_t table_width, int64_t rows, int64_t width, int64_t heads,
                     int64_t kv_heads, int64_t dim, float eps) {
     int64_t qkv_width = (heads + 2 * kv_heads) * dim;
     bf16 qkv[rows * qkv_width], queries[rows * heads * dim], attended[rows * heads * dim];
     if (!project(qkv, x, residual, norm_weight, qkv_weight, rows, qkv_width, width, eps)) return 0;
-    rotate_and_cache(queries, qkv, rotations, keys, values, slots, rows, heads, kv_heads, dim);
-    attend(attended, queries, keys, values, page_table, owners, positions, table_width, rows, heads, kv_heads, dim);
+    rotate_and_cache(queries, qkv, rotations, keys, values, size, slots, rows, heads, kv_heads, dim);
+    attend(attended, queries, keys, values, size, page_table, owners, positions, table_width, rows, heads,
+           kv_heads, dim);
     return linear(out, attended, output_weight, rows, width, heads * dim);
 }

@@ -1,4 +1,4 @@
-"""The kernel interface over the compiled library. Tensors are contiguous and bfloat16."""
+"""The kernel interface over the compiled library. Tensors are contiguous and bfloat16; a cache may be FP8."""
 
 import ctypes
 from collections.abc import Iterator
@@ -18,14 +18,15 @@ FEW_ROWS = 16
 MOST_STACK_VALUES = 2**19
 
 _POINTER, _INTEGER = [ctypes.c_void_p], [ctypes.c_int64]
+_CACHE = _POINTER * 2 + _INTEGER
 _SIGNATURES = {
     "linear": _POINTER * 3 + _INTEGER * 3,
     "swiglu": _POINTER * 2 + _INTEGER * 2,
     "add_norm": _POINTER * 4 + _INTEGER * 2 + [ctypes.c_float],
-    "rotate_and_cache": _POINTER * 6 + _INTEGER * 4,
-    "attend": _POINTER * 7 + _INTEGER * 5,
+    "rotate_and_cache": _POINTER * 3 + _CACHE + _POINTER + _INTEGER * 4,
+    "attend": _POINTER * 2 + _CACHE + _POINTER * 3 + _INTEGER * 5,
     "mlp_block": _POINTER * 6 + _INTEGER * 3 + [ctypes.c_float],
-    "attention_block": _POINTER * 13 + _INTEGER * 6 + [ctypes.c_float],
+    "attention_block": _POINTER * 7 + _CACHE + _POINTER * 4 + _INTEGER * 6 + [ctypes.c_float],
 }
 
 
@@ -80,7 +81,7 @@ class NativeKernels(Kernels):
         _, _, num_kv_heads, _, head_dim = cache.shape
         num_heads = width // head_dim - 2 * num_kv_heads
         queries = qkv.new_empty(rows, num_heads, head_dim)
-        pointers = (*_pointers(queries, qkv, rotation), *_keys_and_values(cache))
+        pointers = (*_pointers(queries, qkv, rotation), *_cache_arguments(cache))
         self._library.rotate_and_cache(
             *pointers, batch.slots.data_ptr(), rows, num_heads, num_kv_heads, head_dim
         )
@@ -93,7 +94,7 @@ class NativeKernels(Kernels):
         parts = []
         for index, span in enumerate(batch.spans):
             if span.count > FEW_ROWS:
-                parts.append(self.attend_one(for_torch, cache, batch, index))
+                parts.append(self.attend_one(for_torch, cache, batch, index).to(queries.dtype))
             else:
                 owners, positions = batch.owners[span.rows], batch.positions[span.rows]
                 parts.append(
@@ -127,7 +128,7 @@ class NativeKernels(Kernels):
         tensors = _pointers(out, x, residual, qkv.norm_weight, qkv.packed, output, rotation)
         indices = _pointers(batch.slots, batch.page_table, batch.owners, batch.positions)
         sizes = (batch.page_table.shape[1], *x.shape, output.shape[1] // head_dim, num_kv_heads, head_dim)
-        if not self._library.attention_block(*tensors, *_keys_and_values(cache), *indices, *sizes, qkv.eps):
+        if not self._library.attention_block(*tensors, *_cache_arguments(cache), *indices, *sizes, qkv.eps):
             raise MemoryError
         return out
 
@@ -136,7 +137,7 @@ class NativeKernels(Kernels):
     ) -> Tensor:
         rows, num_heads, head_dim = queries.shape
         out = queries.new_empty(rows, num_heads * head_dim)
-        tensors = (*_pointers(out, queries), *_keys_and_values(cache))
+        tensors = (*_pointers(out, queries), *_cache_arguments(cache))
         indices = (*_pointers(page_table, owners, positions), page_table.shape[1])
         self._library.attend(*tensors, *indices, rows, num_heads, cache.shape[2], head_dim)
         return out
@@ -154,6 +155,6 @@ def _pointers(*tensors: Tensor) -> Iterator[int]:
     return map(Tensor.data_ptr, tensors)
 
 
-def _keys_and_values(cache: Tensor) -> tuple[int, int]:
+def _cache_arguments(cache: Tensor) -> tuple[int, int, int]:
     keys = cache.data_ptr()
-    return keys, keys + cache.nbytes // 2
+    return keys, keys + cache.nbytes // 2, cache.itemsize

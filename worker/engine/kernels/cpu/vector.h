@@ -61,6 +61,22 @@ INLINE bf16 narrow(float value) {
     return (bf16)((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
 }
 
+// FP8 is E4M3: 448 at most, and multiples of 2^-9 below 2^-6. Each of its values is a bfloat16 too.
+typedef uint8_t fp8;
+
+INLINE fp8 narrow_to_fp8(bf16 value) {
+    int size = value & 0x7fff;
+    size = size < 0x43e0 ? size : 0x43e0;
+    int normal = (size - (120 << 7) + 7 + (size >> 4 & 1)) >> 4;
+    int small = (int)rintf(widen((bf16)size) * 512);
+    return (fp8)((value >> 8 & 0x80) | (size < 121 << 7 ? small : normal));
+}
+
+INLINE bf16 widen_fp8(fp8 value) {
+    int size = value & 0x7f;
+    return (bf16)((value & 0x80) << 8 | (size < 8 ? narrow((float)size / 512) : (size << 4) + (120 << 7)));
+}
+
 // What is left after the last whole block stays in its order.
 INLINE void widen_split(float *out, const bf16 *in, int64_t count) {
     int64_t i = 0;
