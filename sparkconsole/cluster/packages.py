@@ -21,7 +21,8 @@ AGENT = {
     "pyzmq": "zmq",
 }
 ENGINE = {name: AGENT[name] for name in ("msgpack", "prometheus-client", "psutil", "pydantic", "pyzmq")} | {
-    name: name for name in ("fastapi", "jinja2", "numpy", "safetensors", "transformers", "uvicorn")
+    name: name
+    for name in ("fastapi", "jinja2", "llguidance", "numpy", "safetensors", "transformers", "uvicorn")
 }
 
 _SEES_GPU = """

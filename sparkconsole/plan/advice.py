@@ -102,7 +102,7 @@ def remedies(plan: Plan) -> list[str]:
     found = []
     if not forecast.objection and (context := forecast.memory.capacity_tokens // CONTEXT_STEP * CONTEXT_STEP):
         found.append(f"context={context}")
-    if setup.cache_bits > 9 and engine.narrow_cache and fits(replace(setup, cache_bits=8.5)):
+    if setup.cache_bits > 9 and fits(replace(setup, cache_bits=8.5)):
         found.append(f"kv_dtype={engine.narrow_cache}")
     fractions = [each for each in (0.85, SAFE_MEMORY_FRACTION) if fits(replace(setup, memory_fraction=each))]
     found += [f"memory_fraction={each}" for each in fractions[:1]]

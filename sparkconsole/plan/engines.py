@@ -47,7 +47,7 @@ class Engine:
     takes_every_gpu: bool = False  # of its nodes, as stages in proportion to their memory
     shortens_context: bool = False  # to its pool, and starts
     formats: tuple[str, ...] = ("fp8", "int4")  # to suggest, the widest first
-    narrow_cache: str | None = "fp8"
+    narrow_cache: str = "fp8"
     offload_flags: str = "--cpu-offload-gb --data-parallel-size -dp --dp-size --dp --num-gpu-blocks-override"
 
 
@@ -78,7 +78,6 @@ def engine_named(name: str) -> Engine:
             pool="context for each request",
             has_graphs=False,
             formats=(),
-            narrow_cache=None,
             keeps_windows_whole=True,
         ),
         "llama.cpp": replace(

@@ -57,7 +57,9 @@ def setup_for(layout: Layout, model: Model, drafting: Drafting | None, nodes: tu
         split=split,
         context=layout.context or (longest if layout.engine == "builtin" else min(longest, LEAST_CONTEXT)),
         most_requests=layout.serve.max_requests or engine.most_requests,
-        cache_bits=32 if layout.dtype == "float32" else cache_bits(layout.kv_dtype),
+        cache_bits=32
+        if (layout.dtype, layout.kv_dtype) == ("float32", "auto")
+        else cache_bits(layout.kv_dtype),
         memory_fraction=engine.memory_fraction or layout.memory_fraction,
         chunk_tokens=_size(arguments.value(engine.chunk_flag)) or engine.chunk_tokens,
         drafting=drafting,

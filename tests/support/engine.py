@@ -5,6 +5,9 @@ import subprocess
 import sys
 from contextlib import contextmanager
 
+import httpx
+from prometheus_client.parser import text_string_to_metric_families
+
 from worker.ports import free_port
 
 
@@ -26,3 +29,16 @@ def running_engine(model, env=None, **settings):
             yield f"http://127.0.0.1:{port}"
         finally:
             engine.terminate()
+        log = engine.stdout.read()
+        assert "Traceback" not in log, log
+
+
+def metric(url, name, **labels):
+    samples = (
+        s
+        for family in text_string_to_metric_families(httpx.get(f"{url}/metrics").text)
+        for s in family.samples
+    )
+    return sum(
+        s.value for s in samples if s.name == f"sparkconsole:{name}" and labels.items() <= s.labels.items()
+    )

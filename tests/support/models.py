@@ -31,13 +31,36 @@ def save_tiny_llama(folder, **changes):
                 parameter += 0.2 * torch.randn_like(parameter)
     model.to(torch.bfloat16).save_pretrained(folder, max_shard_size="200KB")
 
+    byte_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def byte_tokenizer(template=TEMPLATE):
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
-    PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer, eos_token="<end>", chat_template=TEMPLATE
-    ).save_pretrained(folder)
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>", chat_template=template)
+
+
+@torch.no_grad()
+def save_reciting_llama(folder, template, scripts):
+    """A real checkpoint whose every token decides the next. After a script's first piece come the rest."""
+    tokenizer = byte_tokenizer(template)
+    pieces = [piece for script in scripts for piece in script]
+    assert tokenizer.add_tokens(pieces) == len(pieces), "a piece may occur only once"
+    size = len(tokenizer)
+    shape = {"vocab_size": size, "hidden_size": size, "num_attention_heads": 1, "num_key_value_heads": 1}
+    model = LlamaForCausalLM(LlamaConfig(**TINY | shape | {"num_hidden_layers": 1}))
+    for name, parameter in model.named_parameters():
+        parameter.fill_("norm" in name)
+    model.model.embed_tokens.weight.copy_(torch.eye(size))
+    model.lm_head.weight[tokenizer.eos_token_id] = 1
+    for script in scripts:
+        tokens = tokenizer.convert_tokens_to_ids(script)
+        model.lm_head.weight[tokens[1:], tokens[:-1]] = 2
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
     return folder
 
 

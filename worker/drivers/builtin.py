@@ -16,6 +16,7 @@ from worker.spec.sharding import check_split, describe_ranks
 from worker.store.cache import is_gguf, without_revision
 
 MAX_REQUESTS = 16
+FP8_NAMES = ("fp8", "fp8_e4m3")
 
 
 def _loading(match: re.Match[str]) -> Progress:
@@ -34,7 +35,7 @@ class Builtin(Driver):
     is_builtin = True
     uses_shared_memory = takes_its_whole_fraction = counts_requests_late = False
     rank_titles = r"(?<=worker\.engine\.)rank \d+"
-    also_supports = ("dtype", "parallel.pp", "runtime.threads")
+    also_supports = ("dtype", "kv_dtype", "parallel.pp", "runtime.threads")
     memory_lines = {
         "weights_bytes": r"holds (\d{1,15}) bytes of weights",
         "cache_bytes": r"reserves (\d{1,15}) bytes of cache",
@@ -54,6 +55,10 @@ class Builtin(Driver):
         super().check_layout(layout)
         if is_gguf(layout.model):
             raise InputError("model: the built-in engine does not load GGUF; set engine to llama.cpp")
+        if layout.kv_dtype not in ("auto", *FP8_NAMES):
+            raise InputError(
+                f"kv_dtype: the built-in engine has no {layout.kv_dtype} cache; it has auto and fp8"
+            )
 
     def check_node(self, layout: Layout, hardware: Hardware, ranks: int) -> None:
         """Ranks may share a device."""
@@ -122,6 +127,7 @@ def _config(placement: Placement) -> EngineConfig:
         context=layout.context,
         max_requests=layout.serve.max_requests or MAX_REQUESTS,
         dtype=layout.dtype,
+        kv_dtype="fp8" if layout.kv_dtype in FP8_NAMES else "auto",
         device=layout.runtime.device,
         threads=layout.runtime.threads,
         memory_fraction=layout.memory_fraction,

@@ -29,8 +29,19 @@ class EngineConfig(BaseModel):
     host: str = Field("127.0.0.1", description="address of the API")
     port: int = Field(8000, description="port of the API")
     context: int | None = Field(None, description="most tokens in a prompt and its answer")
-    max_requests: int = Field(16, description="requests that run at once")
+    max_requests: int = Field(16, ge=1, description="requests that run at once")
     step_tokens: int = Field(512, ge=1, description="most tokens in one step")
+    prompt_tokens_beside_streams: int | None = Field(
+        None, ge=1, description="most prompt tokens in a step while others decode; on a CPU 128"
+    )
+    steps_in_flight: int | None = Field(
+        None, ge=1, description="by default, the stages that can work at once"
+    )
+    cache_tokens: int | None = Field(None, ge=1, description="the cache's size, if less than memory allows")
+    tool_format: Literal["auto", "hermes", "llama", "granite"] = Field(
+        "auto", description="auto, hermes, llama or granite"
+    )
+    kv_dtype: Literal["auto", "fp8"] = Field("auto", description="auto, or fp8 for a cache in E4M3")
     dtype: Literal["auto", "bfloat16", "float32"] = Field("auto", description="auto, bfloat16 or float32")
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto, cpu or cuda")
     kernels: Literal["auto", "reference"] = Field("auto", description="auto, or reference for plain torch")

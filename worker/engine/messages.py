@@ -23,6 +23,9 @@ class Roster(Message):
 class Loaded(Message):
     rank: int
     affordable_pages: int
+    spare_pages: int  # as many as can be filled with old prefixes without crowding other programs
+    processor: str  # the same for ranks that must take turns
+    is_on_gpu: bool
 
 
 class Allocate(Message):
@@ -37,7 +40,25 @@ class Sampling(Message):
     temperature: float = 0.0
     top_p: float = 1.0
     top_k: int | None = None
+    min_p: float = 0.0
     seed: int = 0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: list[tuple[int, float]] = []
+    top_logprobs: int | None = None  # 0 asks for the chosen token's alone
+
+    @property
+    def has_penalties(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
+
+
+class Steering(Message):
+    """What a request's tokens so far mean for its next one. It is sent along, so ranks keep no state."""
+
+    seen: bytes = b""  # int32 pairs: a token of the prompt or answer, and its count in the answer
+    allowed: bytes = b""  # a bit per token, the lowest first
+    discouraged: list[int] = []  # chosen only if nothing else is allowed
 
 
 class Chunk(Message):
@@ -48,6 +69,7 @@ class Chunk(Message):
     pages: list[int]
     num_logits: int
     sampling: Sampling = Sampling()
+    steering: Steering | None = None
 
 
 class TensorHeader(Message):
@@ -64,11 +86,23 @@ class Step(Message):
     tensors: list[TensorHeader] = []
 
 
+class Logprobs(Message):
+    """The model's own, before temperature, penalties and grammar."""
+
+    chosen: float
+    top: list[tuple[int, float]]
+
+
+class Token(Message):
+    id: int
+    logprobs: Logprobs | None = None
+
+
 class Sampled(Message):
     """Zero or more new tokens for each chunk of a step."""
 
     step_id: int
-    tokens: list[list[int]]
+    tokens: list[list[Token]]
 
 
 codec: Codec[Message] = Codec(Joined, Roster, Loaded, Allocate, Allocated, Step, Sampled)

@@ -1,4 +1,4 @@
-"""The front's end of the ranks: gathers them, sizes the cache, and feeds them the scheduler's steps."""
+"""The front's end of the ranks: gathers them, and feeds them the scheduler's steps."""
 
 import asyncio
 from collections.abc import AsyncGenerator
@@ -8,10 +8,10 @@ import zmq
 import zmq.asyncio
 
 from worker.engine.config import EngineConfig, launch_secret
-from worker.engine.messages import PAGE_TOKENS, Allocate, Allocated, Joined, Loaded, Roster, Sampled, codec
-from worker.engine.scheduler.pages import pages_for
+from worker.engine.messages import Allocate, Allocated, Joined, Loaded, Roster, Sampled, Token, codec
 from worker.engine.scheduler.request import Request
 from worker.engine.scheduler.scheduler import Scheduler
+from worker.engine.sizing import size_pool, step_limits
 from worker.errors import SparkError
 from worker.sockets import LaunchSockets, tcp
 from worker.wire import Message
@@ -27,24 +27,18 @@ class Ranks:
         self._inbox.bind(tcp(config.address, config.head_port))
         self._outboxes: list[zmq.Socket[bytes]] = []
 
-    async def gather(self, context: int) -> int:
-        """Returns the number of pages in the cache, once every rank has loaded."""
+    async def gather(self, context: int) -> Scheduler:
+        """Returns once every rank has loaded its weights and reserved its cache."""
         joined = sorted(await self._from_each(Joined), key=lambda peer: peer.rank)
         for peer in joined:
             self._outboxes.append(self._sockets.client(zmq.Socket[bytes], zmq.PUSH))
             self._outboxes[-1].connect(tcp(peer.address, peer.inbox_port))
         self._send(Roster(ranks=joined), self._outboxes)
-        poorest = min(await self._from_each(Loaded), key=lambda peer: peer.affordable_pages)
-        if poorest.affordable_pages < pages_for(context):
-            raise SparkError(
-                f"beside its weights, rank {poorest.rank} has memory for "
-                f"{poorest.affordable_pages * PAGE_TOKENS} tokens of cache, but context is {context}; "
-                "lower context, raise memory_fraction or add nodes"
-            )
-        num_pages = min(poorest.affordable_pages, pages_for(context) * self._config.max_requests)
-        self._send(Allocate(num_pages=num_pages), self._outboxes)
+        loaded = sorted(await self._from_each(Loaded), key=lambda peer: peer.rank)
+        pool = size_pool(self._config, context, loaded)
+        self._send(Allocate(num_pages=pool.num_pages), self._outboxes)
         await self._from_each(Allocated)
-        return num_pages
+        return Scheduler(pool, step_limits(self._config, loaded))
 
     def send_to_first_stage(self, message: Message) -> None:
         self._send(message, self._outboxes[: self._config.tp])
@@ -73,7 +67,7 @@ class Pipeline:
     def __init__(self, ranks: Ranks, scheduler: Scheduler) -> None:
         self.scheduler = scheduler
         self._ranks = ranks
-        self._streams: dict[Request, asyncio.Queue[list[int] | None]] = {}
+        self._streams: dict[Request, asyncio.Queue[list[Token] | None]] = {}
         self._stopped = False
 
     async def run(self) -> None:
@@ -89,7 +83,7 @@ class Pipeline:
             for stream in self._streams.values():
                 stream.put_nowait(None)
 
-    async def generate(self, request: Request) -> AsyncGenerator[list[int]]:
+    async def generate(self, request: Request) -> AsyncGenerator[list[Token]]:
         """Yields tokens as they are sampled. Closing the generator cancels the request."""
         if self._stopped:
             raise StoppedError

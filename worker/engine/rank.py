@@ -25,7 +25,7 @@ def run(config: EngineConfig, rank: int) -> None:
     resources = claim_resources(config, mesh)
     context = _layer_context(config, mesh, resources.device)
     model = FAMILIES[context.shape.model_type](context)
-    mesh.tell_front(Loaded(rank=rank, affordable_pages=_affordable_pages(model, context, resources)))
+    mesh.tell_front(_loaded(rank, model, context, resources))
     report.say(
         f"rank {rank}",
         f"holds {context.weight_bytes} bytes of weights on {resources.device} as {context.dtype}, "
@@ -56,13 +56,20 @@ def _layer_context(config: EngineConfig, mesh: Mesh, device: torch.device) -> La
         group=mesh.form_group(device),
         device=device,
         dtype=dtype,
+        has_fp8_cache=config.kv_dtype == "fp8",
         on_progress=lambda fraction: report.say(report.LOADING, f"{fraction:.0%} of rank {mesh.rank}"),
     )
 
 
-def _affordable_pages(model: Model, context: LayerContext, resources: Resources) -> int:
+def _loaded(rank: int, model: Model, context: LayerContext, resources: Resources) -> Loaded:
     bytes_per_page = sum(kind.bytes_per_page for kind in model.cache_kinds.values())
-    return resources.cache_bytes(context.weight_bytes) // bytes_per_page
+    return Loaded(
+        rank=rank,
+        affordable_pages=resources.cache_bytes(context.weight_bytes) // bytes_per_page,
+        spare_pages=resources.spare_bytes() // bytes_per_page,
+        processor=resources.processor,
+        is_on_gpu=resources.device.type == "cuda",
+    )
 
 
 if __name__ == "__main__":

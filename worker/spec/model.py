@@ -79,9 +79,13 @@ def _with_implied_fields(config: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def read_generation_config(folder: Path) -> dict[str, Any]:
+    return read_json(path) if (path := folder / "generation_config.json").exists() else {}
+
+
 def read_end_tokens(folder: Path) -> frozenset[int]:
     tokens: set[int] = set()
-    for path in (folder / "config.json", folder / "generation_config.json"):
-        if path.exists() and (ids := read_json(path).get("eos_token_id")) is not None:
+    for config in (read_json(folder / "config.json"), read_generation_config(folder)):
+        if (ids := config.get("eos_token_id")) is not None:
             tokens.update(ids if isinstance(ids, list) else [ids])
     return frozenset(tokens)

@@ -69,7 +69,9 @@ def test_download_serve_chat_and_stop(sandbox, hub):
         sandbox.run("chat", "tiny", "--temperature", 0, "--max-tokens", 9, text="hi\n").stdout
         == answer.stdout
     )
-    assert "has 117 tokens, but the context holds 64" in sandbox.refused("chat", "tiny", "x" * 100, status=2)
+    assert "is 64 tokens, including the answer, but the prompt has 117" in sandbox.refused(
+        "chat", "tiny", "x" * 100, status=2
+    )
 
     ranks = [node["engine_pids"][-1] for node in status["nodes"]]
     before = cpu_seconds(ranks)

@@ -6,16 +6,17 @@ import httpx
 import pytest
 from transformers import AutoTokenizer
 
-from tests.support.engine import running_engine
+from tests.support.engine import metric, running_engine
 from tests.support.models import oracle_tokens
 
 NEW_TOKENS = 24
 TEXTS = [
-    "The capital of France is",
-    "def fibonacci(n):",
+    "Of all the cities in Europe, the capital of France is",
+    "def fibonacci(n: int) -> int:",
     # Longer than a step, and large enough that its first sums go through Gloo.
     " ".join(f"Box {number} holds {number * 7 % 11} pears." for number in range(22)) + " So",
 ]
+CACHE_TOKENS = 288
 
 
 @pytest.fixture(scope="module")
@@ -24,26 +25,43 @@ def expected(smollm):
     return oracle_tokens(smollm, [tokenizer.encode(text) for text in TEXTS], NEW_TOKENS)
 
 
-@pytest.mark.parametrize(
-    ("tp", "pp"),
-    [
-        (2, 2),
-        *(pytest.param(*split, marks=pytest.mark.full) for split in [(1, 1), (1, 2), (2, 1), (3, 1), (4, 4)]),
-    ],
-)
-def test_greedy_tokens_equal_those_of_transformers(smollm, expected, tp, pp):
-    def complete(text):
-        body = {
-            "prompt": text,
-            "max_tokens": NEW_TOKENS,
-            "temperature": 0,
-            "ignore_eos": True,
-            "return_token_ids": True,
-        }
-        return httpx.post(f"{url}/v1/completions", json=body, timeout=300).json()["choices"][0]["token_ids"]
+def complete(url, prompt, **settings):
+    """Each choice's tokens, and how many of the prompts' came from the cache."""
+    body = {
+        "prompt": prompt,
+        "max_tokens": NEW_TOKENS,
+        "temperature": 0,
+        "ignore_eos": True,
+        "return_token_ids": True,
+    }
+    reply = httpx.post(f"{url}/v1/completions", json=body | settings, timeout=300).json()
+    cached = reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+    return [each["token_ids"] for each in reply["choices"]], cached
 
+
+@pytest.mark.parametrize(("tp", "pp"), [(2, 2), pytest.param(1, 1, marks=pytest.mark.full)])
+def test_tokens_are_the_same_alone_batched_chunked_reused_and_preempted(smollm, expected, tp, pp):
+    limits = {
+        "context": CACHE_TOKENS,
+        "cache_tokens": CACHE_TOKENS,
+        "step_tokens": 160,
+        "steps_in_flight": pp,
+    }
+    with running_engine(smollm, tp=tp, pp=pp, dtype="float32", **limits) as url:
+        assert complete(url, TEXTS[0]) == (expected[:1], 0)
+        assert complete(url, TEXTS) == (expected, 0)
+        tokens, cached = complete(url, TEXTS[2])
+        assert tokens == expected[2:] and cached > 160
+        preemptions = metric(url, "preemptions_total")
+        assert complete(url, TEXTS[:2], n=5)[0] == [expected[0]] * 5 + [expected[1]] * 5
+        assert metric(url, "preemptions_total") > preemptions
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("tp", "pp"), [(1, 2), (2, 1), (3, 1), (4, 4)])
+def test_every_split_gives_the_tokens_of_transformers(smollm, expected, tp, pp):
     with (
         running_engine(smollm, tp=tp, pp=pp, dtype="float32", context=512, step_tokens=160) as url,
         ThreadPoolExecutor() as clients,
     ):
-        assert list(clients.map(complete, TEXTS)) == expected
+        assert list(clients.map(lambda text: complete(url, text)[0][0], TEXTS)) == expected

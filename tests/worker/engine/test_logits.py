@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import zmq
+from transformers import AutoTokenizer
 
 from tests.support.models import oracle_logits, save_tiny_llama
 from worker.engine.batch import Batch
@@ -21,6 +22,10 @@ from worker.spec.sharding import shard_of
 
 CPU = torch.device("cpu")
 TOKENS = [(7 * at * at + 3) % 250 for at in range(44)]
+PROSE = (
+    "The ferry left the harbour at dawn. By noon the wind had turned, and the captain decided to wait behind "
+    "the island until the sea was calm again. The passengers played cards and ate their sandwiches."
+)
 # A long prompt, a continued one, a few tokens at once, and single ones, on pages that are out of order.
 CHUNKS = [
     Chunk(tokens=TOKENS[start:stop], start=start, pages=[3, 0, 2], num_logits=stop - start)
@@ -28,11 +33,18 @@ CHUNKS = [
 ]
 
 
-def load(folder, dtype=torch.bfloat16, tp=1, pp=1, rank=0, group=None):
+def load(folder, dtype=torch.bfloat16, tp=1, pp=1, rank=0, group=None, **options):
     shape = read_shape(folder)
     kernels = fastest_kernels(CPU, dtype)
     context = LayerContext(
-        shape, shard_of(shape, tp, pp, rank), Checkpoint(folder), kernels, group or TensorGroup(), CPU, dtype
+        shape,
+        shard_of(shape, tp, pp, rank),
+        Checkpoint(folder),
+        kernels,
+        group or TensorGroup(),
+        CPU,
+        dtype,
+        **options,
     )
     return Llama(context), context
 
@@ -102,6 +114,24 @@ def test_bfloat16_logits_are_as_near_the_truth_as_transformers_own(smollm, smoll
     print(f"mean error {(ours - exact).abs().mean():.4f}, theirs {(theirs - exact).abs().mean():.4f}")
     assert (ours - exact).abs().mean() <= 1.15 * (theirs - exact).abs().mean()
     assert (ours - exact).abs().max() <= 2 * (theirs - exact).abs().max()
+
+
+@torch.inference_mode()
+def test_an_fp8_cache_takes_half_the_bytes_and_predicts_nearly_as_well(smollm):
+    tokens = AutoTokenizer.from_pretrained(smollm).encode(PROSE)
+    chunks = [
+        Chunk(tokens=[token], start=at, pages=[0, 1, 2, 3], num_logits=1) for at, token in enumerate(tokens)
+    ]
+    sizes, logprobs = [], []
+    for has_fp8_cache in (False, True):
+        model, _ = load(smollm, has_fp8_cache=has_fp8_cache)
+        caches = {layer: kind.allocate(4, CPU) for layer, kind in model.cache_kinds.items()}
+        sizes.append(caches[0].nbytes)
+        logprobs.append(model.forward(Batch.of(chunks, CPU), caches, {})["logits"].float().log_softmax(1))
+    wide, narrow = logprobs
+    divergence = (wide.exp() * (wide - narrow)).sum(1).mean()
+    print(f"divergence {divergence:.4f}")
+    assert sizes[0] == 2 * sizes[1] and 0 < divergence < 0.03
 
 
 def test_ranks_read_their_own_slices_and_nothing_more(tiny_model):

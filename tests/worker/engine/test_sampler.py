@@ -2,16 +2,27 @@ from collections import Counter
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers import RepetitionPenaltyLogitsProcessor
 
-from worker.engine.messages import Chunk, Sampling
+from worker.engine.messages import Chunk, Sampling, Steering
 from worker.engine.sampler import sample
+from worker.engine.scheduler.request import Request
 
 PROBABILITIES = torch.tensor([0.1, 0.4, 0.0, 0.3, 0.2])
 
 
 def draws(logits, count, **settings):
     chunk = Chunk(tokens=[0] * count, start=0, pages=[], num_logits=count, sampling=Sampling(**settings))
-    return sample(logits.expand(count, -1), [chunk])[0]
+    return [token.id for token in sample(logits.expand(count, -1), [chunk])[0]]
+
+
+def choose(logits, steering=None, **settings):
+    chunk = Chunk(
+        tokens=[0], start=0, pages=[], num_logits=1, sampling=Sampling(**settings), steering=steering
+    )
+    return sample(logits[None], [chunk])[0][0]
 
 
 @pytest.mark.parametrize(
@@ -24,6 +35,10 @@ def draws(logits, count, **settings):
         ({"temperature": 1, "top_p": 0.75}, {1: 4, 3: 3, 4: 2}),
         ({"temperature": 1, "top_k": 3, "top_p": 0.75}, {1: 4, 3: 3}),
         ({"temperature": 1, "top_p": 0}, {1: 1}),
+        ({"temperature": 1, "min_p": 0.6}, {1: 4, 3: 3}),
+        ({"temperature": 0.5, "min_p": 0.2}, {1: 16, 3: 9, 4: 4}),
+        ({"temperature": 1, "min_p": 0.4, "top_p": 0.75}, {1: 4, 3: 3}),
+        ({"temperature": 1, "logit_bias": [(0, 1.386), (1, -100)]}, {0: 4, 3: 3, 4: 2}),
     ],
 )
 def test_tokens_come_with_the_right_frequency(settings, weights):
@@ -40,3 +55,42 @@ def test_top_p_reaches_deep_into_a_flat_distribution():
 def test_the_seed_alone_decides():
     first, again, other = (draws(torch.zeros(100), 20, temperature=1, seed=seed) for seed in (1, 1, 2))
     assert first == again != other
+
+
+@given(
+    st.lists(st.integers(0, 5), min_size=1, max_size=4),
+    st.integers(0, 1000),
+    *(st.sampled_from(values) for values in ([0, 0.7, -0.5], [0, 0.3, -0.2], [1, 1.6, 0.7])),
+)
+def test_penalties_are_those_of_openai_and_transformers(prompt, seed, presence, frequency, repetition):
+    settings = {
+        "presence_penalty": presence,
+        "frequency_penalty": frequency,
+        "repetition_penalty": repetition,
+    }
+    request = Request(prompt, 99, Sampling(**settings))
+    for logits in torch.randn(8, 6, generator=torch.Generator().manual_seed(seed)):
+        counts = torch.tensor([request.tokens[len(prompt) :].count(token) for token in range(6)])
+        plain = RepetitionPenaltyLogitsProcessor(float(repetition))(
+            torch.tensor([request.tokens]), logits[None]
+        )
+        request.extend([choose(logits, request.steering(), **settings)])
+        assert request.tokens[-1] == (plain[0] - counts * frequency - (counts > 0) * presence).argmax()
+
+
+def test_a_grammar_binds_and_outranks_min_tokens():
+    logits = torch.arange(11.0)
+    assert choose(logits, Steering(discouraged=[10])).id == 9
+    assert choose(logits, Steering(allowed=bytes([0b1010, 0b10, 0, 0]), discouraged=[9])).id == 3
+    assert choose(logits, Steering(allowed=bytes([0, 0b10, 0, 0]), discouraged=[9]), temperature=5).id == 9
+
+
+def test_logprobs_are_the_models_own_and_finite():
+    token = choose(PROBABILITIES.log(), Steering(discouraged=[1]), top_logprobs=9, logit_bias=[(4, 5.0)])
+    assert (token.id, token.logprobs.chosen) == (4, pytest.approx(-1.609, abs=1e-3))
+    assert [each for each, _ in token.logprobs.top] == [1, 3, 4, 0, 2]
+    assert token.logprobs.top[-1][1] == -9999
+
+
+def test_logits_that_are_not_numbers_still_give_a_token():
+    assert 0 <= choose(torch.full([5], torch.nan), temperature=1).id < 5

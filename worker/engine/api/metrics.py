@@ -1,14 +1,71 @@
-"""The scheduler's counts, for Prometheus."""
+"""The scheduler's counts and the requests' times, for Prometheus."""
 
+import time
 from collections.abc import Iterator
 
+from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from worker.engine.scheduler.request import Request
 from worker.engine.scheduler.scheduler import Scheduler
 
+PREFIX = "sparkconsole:"
+SECONDS = [round(digit * 10.0**power, 3) for power in range(-3, 4) for digit in (1, 2, 3, 5, 7)]
+TOKENS = [digit * 10**power for power in range(6) for digit in (1, 2, 5)]
 
-class SchedulerMetrics(Collector):
+
+class Metrics:
+    def __init__(self, scheduler: Scheduler) -> None:
+        registry = self._registry = CollectorRegistry()
+        registry.register(_SchedulerCounts(scheduler))
+
+        def histogram(name: str, meaning: str) -> Histogram:
+            buckets = SECONDS if name.endswith("_seconds") else TOKENS
+            return Histogram(PREFIX + name, meaning, buckets=buckets, registry=registry)
+
+        self.queue = histogram("request_queue_time_seconds", "From a request's arrival until it has pages")
+        self.first_token = histogram("time_to_first_token_seconds", "From its arrival to its first token")
+        self.between_tokens = histogram("inter_token_latency_seconds", "From one token to the next")
+        self.whole = histogram("e2e_request_latency_seconds", "From its arrival to its last token")
+        self.prompt_tokens = histogram("request_prompt_tokens", "Length of its prompt")
+        self.answer_tokens = histogram("request_generation_tokens", "Length of its answer")
+        self.ended = Counter(PREFIX + "requests_ended", "Choices that ended", ["reason"], registry=registry)
+        self.refused = Counter(PREFIX + "requests_refused", "Error replies", ["status"], registry=registry)
+
+    def page(self) -> bytes:
+        return generate_latest(self._registry)
+
+
+class Stopwatch:
+    """Times one choice."""
+
+    def __init__(self, metrics: Metrics, arrived_at: float) -> None:
+        self._metrics = metrics
+        self._arrived_at = arrived_at
+        self._last_token_at: float | None = None
+
+    def note_tokens(self, count: int) -> None:
+        now = time.monotonic()
+        if self._last_token_at is None:
+            self._metrics.first_token.observe(now - self._arrived_at)
+        else:
+            for _ in range(count):
+                self._metrics.between_tokens.observe((now - self._last_token_at) / count)
+        self._last_token_at = now
+
+    def note_end(self, request: Request, reason: str) -> None:
+        metrics = self._metrics
+        metrics.ended.labels(reason).inc()
+        if request.admitted_at:
+            metrics.queue.observe(request.admitted_at - self._arrived_at)
+        if reason not in ("cancelled", "error"):
+            metrics.whole.observe(time.monotonic() - self._arrived_at)
+            metrics.prompt_tokens.observe(len(request.prompt))
+            metrics.answer_tokens.observe(request.num_generated)
+
+
+class _SchedulerCounts(Collector):
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
 
@@ -16,6 +73,7 @@ class SchedulerMetrics(Collector):
         scheduler, totals = self._scheduler, self._scheduler.totals
         for name, meaning, value in (
             ("prompt_tokens", "Prompt tokens computed, counted step by step", totals.prefill_tokens),
+            ("prompt_tokens_cached", "Prompt tokens found in the cache", totals.reused_tokens),
             ("generation_tokens", "Tokens generated", totals.generated_tokens),
             (
                 "sampling_steps",
@@ -24,11 +82,12 @@ class SchedulerMetrics(Collector):
             ),
             ("preemptions", "Requests that lost their pages to an older one", totals.preemptions),
         ):
-            yield CounterMetricFamily(f"sparkconsole:{name}", meaning, value)
+            yield CounterMetricFamily(PREFIX + name, meaning, value)
         for name, meaning, value in (
-            ("kv_used_tokens", "Tokens in the KV cache", scheduler.cached_tokens),
+            ("kv_used_tokens", "Tokens that running requests have in the KV cache", scheduler.used_tokens),
+            ("kv_idle_tokens", "Tokens of past requests, kept until room is needed", scheduler.idle_tokens),
             ("kv_capacity_tokens", "Tokens that the KV cache can hold", scheduler.capacity_tokens),
             ("requests_running", "Requests that hold pages", len(scheduler.running)),
             ("requests_waiting", "Requests waiting for room", len(scheduler.waiting)),
         ):
-            yield GaugeMetricFamily(f"sparkconsole:{name}", meaning, value)
+            yield GaugeMetricFamily(PREFIX + name, meaning, value)

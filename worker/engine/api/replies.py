@@ -1,107 +1,205 @@
-"""OpenAI's shapes for an answer, whole or streamed, and for an error."""
+"""OpenAI's shapes for an answer, whole or streamed."""
 
-import json
+import secrets
 import time
-import uuid
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
-from dataclasses import dataclass
-from typing import Any
+from abc import ABC, abstractmethod
+from collections import Counter, defaultdict
+from collections.abc import AsyncIterator
 
-from worker.errors import SparkError
+from worker.engine.api.chat.scanner import Part
+from worker.engine.api.choice import Choice, Piece
+from worker.engine.api.errors import Json
+from worker.engine.api.grammar import Vocabulary
+from worker.engine.api.schema.generation import GenerationBody
+from worker.engine.messages import Logprobs
 
-Json = dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Piece:
-    """More of an answer. The last piece has a finish reason."""
-
-    text: str
-    token_ids: list[int]
-    completion_tokens: int
-    finish_reason: str | None
+Scored = list[tuple[int, Logprobs]]
 
 
-def error_body(status: int, message: str) -> Json:
-    kind = "invalid_request_error" if status < 500 else "server_error"
-    return {"error": {"message": message, "type": kind, "param": None, "code": status}}
+class Reply(ABC):
+    id_prefix: str
+    whole_kind: str
+    chunk_kind: str
+
+    def __init__(
+        self, model: str, body: GenerationBody, choices: list[Choice], vocabulary: Vocabulary
+    ) -> None:
+        self.body = body
+        self.choices = choices
+        self._vocabulary = vocabulary
+        self._header = {
+            "id": f"{self.id_prefix}-{secrets.token_hex(16)}",
+            "created": int(time.time()),
+            "model": model,
+        }
+        self._begun: set[int] = set()
+        self._completion_tokens = self._reasoning_tokens = 0
+
+    async def whole(self, pieces: AsyncIterator[Piece]) -> Json:
+        own: list[list[Piece]] = [[] for _ in self.choices]
+        async for piece in pieces:
+            own[piece.index].append(piece)
+        return {**self._message(self.whole_kind, [_joined(each) for each in own]), "usage": self._usage()}
+
+    async def chunks(self, pieces: AsyncIterator[Piece]) -> AsyncIterator[Json]:
+        """Sends nothing before the first token, since benchmark tools time the first event."""
+        options = self.body.stream_options
+        async for piece in pieces:
+            chunk = self._message(self.chunk_kind, [piece])
+            yield (
+                chunk | {"usage": self._usage()}
+                if options.include_usage and options.continuous_usage_stats
+                else chunk
+            )
+        if options.include_usage:
+            yield {**self._message(self.chunk_kind, []), "usage": self._usage()}
+
+    def _message(self, kind: str, pieces: list[Piece]) -> Json:
+        return {**self._header, "object": kind, "choices": [self._choice(piece) for piece in pieces]}
+
+    def _choice(self, piece: Piece) -> Json:
+        self._completion_tokens += len(piece.tokens)
+        self._reasoning_tokens += piece.reasoning_tokens
+        is_first = piece.index not in self._begun
+        self._begun.add(piece.index)
+        choice = {"index": piece.index, **self._content(piece, is_first), "logprobs": None}
+        if self.body.num_top_logprobs is not None:
+            scored = [(token.id, token.logprobs) for token in piece.tokens if token.logprobs]
+            choice["logprobs"] = self._logprobs(piece.index, scored)
+        if self.body.return_token_ids:
+            choice["token_ids"] = [token.id for token in piece.tokens]
+        return choice | {"finish_reason": piece.finish_reason}
+
+    def _usage(self) -> Json:
+        """A prompt counts once, however many choices continue it."""
+        requests = [choice.request for choice in self.choices[:: self.body.n]]
+        prompt_tokens = sum(len(request.prompt) for request in requests)
+        return {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": self._completion_tokens,
+            "total_tokens": prompt_tokens + self._completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": sum(request.num_reused for request in requests)},
+            "completion_tokens_details": {"reasoning_tokens": self._reasoning_tokens},
+        }
+
+    def _text_of(self, token: int) -> str:
+        return self._vocabulary.bytes_of(token).decode(errors="backslashreplace")
+
+    @abstractmethod
+    def _content(self, piece: Piece, is_first: bool) -> Json: ...
+
+    @abstractmethod
+    def _logprobs(self, index: int, scored: Scored) -> Json: ...
 
 
-class CompletionReply:
+class CompletionReply(Reply):
     id_prefix = "cmpl"
     whole_kind = chunk_kind = "text_completion"
 
     def __init__(
-        self, model: str, prompt_tokens: int, pieces: AsyncGenerator[Piece], with_token_ids: bool
+        self,
+        model: str,
+        body: GenerationBody,
+        choices: list[Choice],
+        vocabulary: Vocabulary,
+        echoes: list[str],
     ) -> None:
-        self._header = {
-            "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
-            "created": int(time.time()),
-            "model": model,
-        }
-        self._prompt_tokens = prompt_tokens
-        self._pieces = pieces
-        self._with_token_ids = with_token_ids
+        super().__init__(model, body, choices, vocabulary)
+        self._echoes = echoes
+        self._offsets: Counter[int] = Counter()
 
-    async def whole(self) -> Json:
-        pieces = [piece async for piece in self._pieces]
-        choice = self._choice(self._whole_content("".join(piece.text for piece in pieces)), pieces)
-        return {
-            **self._header,
-            "object": self.whole_kind,
-            "choices": [choice],
-            "usage": self._usage(pieces[-1]),
-        }
+    def _content(self, piece: Piece, is_first: bool) -> Json:
+        echo = self._echoes[piece.index // self.body.n] if is_first else ""
+        content: Json = {"text": echo + _text(piece.parts, "content")}
+        if is_first and self.body.return_token_ids:
+            content["prompt_token_ids"] = self.choices[piece.index].request.prompt
+        return content
 
-    async def events(self, include_usage: bool) -> AsyncGenerator[str]:
-        """Sends nothing before the first token, since benchmark tools time the first event."""
-        header = {**self._header, "object": self.chunk_kind}
-        is_first = True
-        try:
-            async with aclosing(self._pieces):
-                async for piece in self._pieces:
-                    yield _event(
-                        {**header, "choices": [self._choice(self._delta(piece.text, is_first), [piece])]}
-                    )
-                    is_first = False
-            if include_usage:
-                yield _event({**header, "choices": [], "usage": self._usage(piece)})
-        except SparkError as error:
-            yield _event(error_body(503, str(error)))
-        yield "data: [DONE]\n\n"
-
-    def _whole_content(self, text: str) -> Json:
-        return {"text": text}
-
-    def _delta(self, text: str, is_first: bool) -> Json:
-        return {"text": text}
-
-    def _choice(self, content: Json, pieces: list[Piece]) -> Json:
-        choice = {"index": 0, **content, "logprobs": None, "finish_reason": pieces[-1].finish_reason}
-        if self._with_token_ids:
-            choice["token_ids"] = [token for piece in pieces for token in piece.token_ids]
-        return choice
-
-    def _usage(self, last: Piece) -> Json:
-        return {
-            "prompt_tokens": self._prompt_tokens,
-            "completion_tokens": last.completion_tokens,
-            "total_tokens": self._prompt_tokens + last.completion_tokens,
-        }
+    def _logprobs(self, index: int, scored: Scored) -> Json:
+        columns: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
+        for token, logprobs in scored:
+            text, rivals = self._text_of(token), [*logprobs.top, (token, logprobs.chosen)]
+            columns["tokens"].append(text)
+            columns["token_logprobs"].append(logprobs.chosen)
+            columns["top_logprobs"].append({self._text_of(each): logprob for each, logprob in rivals})
+            columns["text_offset"].append(self._offsets[index])
+            self._offsets[index] += _characters_begun(self._vocabulary.bytes_of(token))
+        return columns
 
 
-class ChatReply(CompletionReply):
+class ChatReply(Reply):
     id_prefix = "chatcmpl"
     whole_kind = "chat.completion"
     chunk_kind = "chat.completion.chunk"
 
-    def _whole_content(self, text: str) -> Json:
-        return {"message": {"role": "assistant", "content": text}}
+    def __init__(
+        self, model: str, body: GenerationBody, choices: list[Choice], vocabulary: Vocabulary
+    ) -> None:
+        super().__init__(model, body, choices, vocabulary)
+        self._num_calls: Counter[int] = Counter()
 
-    def _delta(self, text: str, is_first: bool) -> Json:
-        return {"delta": {"role": "assistant", "content": text} if is_first else {"content": text}}
+    def _message(self, kind: str, pieces: list[Piece]) -> Json:
+        shows_prompt = self.body.return_token_ids and not self._begun
+        message = super()._message(kind, pieces)
+        return message | {"prompt_token_ids": self.choices[0].request.prompt} if shows_prompt else message
+
+    def _content(self, piece: Piece, is_first: bool) -> Json:
+        fields: Json = {"role": "assistant"} if is_first else {}
+        content, calls = _text(piece.parts, "content"), self._calls(piece)
+        if reasoning := _text(piece.parts, "reasoning"):
+            fields |= {
+                "reasoning": reasoning,
+                "reasoning_content": reasoning,
+            }  # Clients know one or the other.
+        if content or not (calls or reasoning):
+            fields["content"] = content
+        if self.body.stream:
+            deltas = [{"index": index, **call} for index, call in calls.items()]
+            return {"delta": fields | ({"tool_calls": deltas} if calls else {})}
+        return {"message": {"content": None, **fields} | ({"tool_calls": [*calls.values()]} if calls else {})}
+
+    def _calls(self, piece: Piece) -> dict[int, Json]:
+        """By their place in the choice. One that an earlier piece began has only more arguments."""
+        calls: dict[int, Json] = defaultdict(lambda: {"function": {"arguments": ""}})
+        for part in piece.parts:
+            if part.kind == "call":
+                call = calls[self._num_calls[piece.index]]
+                call |= {"id": f"call_{secrets.token_hex(12)}", "type": "function"}
+                call["function"]["name"] = part.text
+                self._num_calls[piece.index] += 1
+            elif part.kind == "arguments":
+                calls[self._num_calls[piece.index] - 1]["function"]["arguments"] += part.text
+        return calls
+
+    def _logprobs(self, index: int, scored: Scored) -> Json:
+        def entry(token: int, logprob: float) -> Json:
+            return {
+                "token": self._text_of(token),
+                "logprob": logprob,
+                "bytes": [*self._vocabulary.bytes_of(token)],
+            }
+
+        return {
+            "content": [
+                entry(token, logprobs.chosen) | {"top_logprobs": [entry(*each) for each in logprobs.top]}
+                for token, logprobs in scored
+            ]
+        }
 
 
-def _event(content: Json) -> str:
-    return f"data: {json.dumps(content)}\n\n"
+def _joined(pieces: list[Piece]) -> Piece:
+    return Piece(
+        pieces[-1].index,
+        [part for piece in pieces for part in piece.parts],
+        [token for piece in pieces for token in piece.tokens],
+        pieces[-1].finish_reason,
+        sum(piece.reasoning_tokens for piece in pieces),
+    )
+
+
+def _text(parts: list[Part], kind: str) -> str:
+    return "".join(part.text for part in parts if part.kind == kind)
+
+
+def _characters_begun(utf8: bytes) -> int:
+    return sum(byte & 0xC0 != 0x80 for byte in utf8)

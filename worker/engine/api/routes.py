@@ -3,113 +3,128 @@
 import asyncio
 import hmac
 import time
-from collections.abc import Awaitable
-from typing import TypeVar
+from codecs import BOM_UTF8
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
-from fastapi.responses import JSONResponse, StreamingResponse
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
-from pydantic import ValidationError
+from fastapi.middleware.cors import CORSMiddleware
+from prometheus_client import CONTENT_TYPE_LATEST
+from pydantic import BaseModel, ValidationError
+from pydantic_core import from_json
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 
-from worker.engine.api.metrics import SchedulerMetrics
-from worker.engine.api.replies import ChatReply, CompletionReply, Json, error_body
-from worker.engine.api.schema import ChatBody, CompletionBody, GenerationBody
+from worker.engine.api.answering import answer
+from worker.engine.api.errors import Json, RefusalError, describe, first_fault
+from worker.engine.api.metrics import Metrics
+from worker.engine.api.replies import Reply
+from worker.engine.api.responses import Answer, json_response
+from worker.engine.api.schema.chat import ChatBody
+from worker.engine.api.schema.completion import CompletionBody, DetokenizeBody
 from worker.engine.api.service import Service
-from worker.errors import InputError, SparkError
+from worker.engine.pipeline import Pipeline
+from worker.errors import SparkError
 
 MAX_BODY_BYTES = 32 * 2**20
+MAX_WAITING_REQUESTS = 4096
 
-B = TypeVar("B", bound=GenerationBody)
+B = TypeVar("B", bound=BaseModel)
 
 
-def create_app(service: Service, api_key: str | None) -> FastAPI:
+def create_app(service: Service, pipeline: Pipeline, api_key: str | None) -> FastAPI:
+    metrics, started = Metrics(pipeline.scheduler), int(time.time())
+
     async def require_key(request: Request) -> None:
         offered = request.headers.get("authorization", "").partition(" ")[2].strip()
         if api_key and not hmac.compare_digest(offered.encode(), api_key.encode()):
-            raise HTTPException(401, "the API key is missing or wrong; `sparkconsole status` shows it")
+            message = "the API key is missing or wrong; `sparkconsole status` shows it"
+            raise RefusalError(message, code="invalid_api_key", status=401)
 
-    app = FastAPI(openapi_url=None, exception_handlers={HTTPException: _refuse, SparkError: _refuse})
-    v1 = APIRouter(prefix="/v1", dependencies=[Depends(require_key)])
-    started = int(time.time())
+    async def refuse(request: Request, error: Exception) -> Response:
+        status, body = describe(error)
+        metrics.refused.labels(status).inc()
+        return json_response(body, status)
+
+    async def generate(request: Request, kind: type[B], prepare: Callable[[B], Reply]) -> Response:
+        fields = await _read_json(request)
+        arrived_at = time.monotonic()
+        reply = await asyncio.to_thread(lambda: prepare(_validated(kind, fields)))
+        if len(pipeline.scheduler.waiting) + len(reply.choices) > MAX_WAITING_REQUESTS:
+            raise SparkError(f"at most {MAX_WAITING_REQUESTS} requests can wait; try again later")
+        return Answer(reply, answer(reply.choices, pipeline, metrics, arrived_at))
+
+    def card() -> Json:
+        fields = {"id": service.name, "object": "model", "created": started, "owned_by": "sparkconsole"}
+        return fields | {"root": service.root, "max_model_len": service.context}
+
+    app = FastAPI(
+        openapi_url=None, exception_handlers=dict.fromkeys([HTTPException, SparkError, Exception], refuse)
+    )
+    if api_key:  # Without one, any page that the user visits could use the model.
+        app.add_middleware(CORSMiddleware, allow_origins=["*"], allow_methods=["*"], allow_headers=["*"])
+    keyed = APIRouter(dependencies=[Depends(require_key)])
 
     @app.get("/health")
     async def health() -> Response:
         return Response()
 
     @app.get("/metrics")
-    async def metrics() -> Response:
-        return Response(
-            generate_latest(SchedulerMetrics(service.pipeline.scheduler)), media_type=CONTENT_TYPE_LATEST
-        )
+    async def metrics_page() -> Response:
+        return Response(metrics.page(), media_type=CONTENT_TYPE_LATEST)
 
-    @v1.get("/models")
+    @keyed.get("/v1/models")
     async def models() -> Json:
-        card = {"id": service.name, "object": "model", "created": started, "owned_by": "sparkconsole"}
-        return {"object": "list", "data": [{**card, "root": service.root, "max_model_len": service.context}]}
+        return {"object": "list", "data": [card()]}
 
-    @v1.post("/completions")
+    @keyed.get("/v1/models/{name:path}")
+    async def model(name: str) -> Json:
+        service.check_name(name)
+        return card()
+
+    @keyed.post("/v1/completions")
     async def completions(request: Request) -> Response:
-        body = await _read_body(request, CompletionBody, service)
-        prompt = body.prompt
-        if isinstance(prompt, str):
-            prompt = await asyncio.to_thread(service.tokenizer.encode, prompt)
-        return await answer(request, body, prompt, CompletionReply)
+        return await generate(request, CompletionBody, service.complete)
 
-    @v1.post("/chat/completions")
+    @keyed.post("/v1/chat/completions")
     async def chat_completions(request: Request) -> Response:
-        body = await _read_body(request, ChatBody, service)
-        messages = [message.for_template() for message in body.messages]
-        return await answer(
-            request, body, await asyncio.to_thread(service.tokenizer.encode_chat, messages), ChatReply
-        )
+        return await generate(request, ChatBody, service.chat)
 
-    async def answer(
-        request: Request, body: GenerationBody, prompt: list[int], kind: type[CompletionReply]
-    ) -> Response:
-        reply = kind(service.name, len(prompt), service.answer(prompt, body), body.return_token_ids)
-        if body.stream:
-            return StreamingResponse(
-                reply.events(body.stream_options.include_usage), media_type="text/event-stream"
-            )
-        return await _unless_disconnected(request, reply.whole())
+    @keyed.post("/tokenize")
+    async def tokenize(request: Request) -> Response:
+        fields = await _read_json(request)
+        body = _validated(ChatBody, fields) if "messages" in fields else _validated(CompletionBody, fields)
+        tokens = [token for prompt in await asyncio.to_thread(service.tokenize, body) for token in prompt]
+        return json_response({"count": len(tokens), "max_model_len": service.context, "tokens": tokens})
 
-    app.include_router(v1)
+    @keyed.post("/detokenize")
+    async def detokenize(request: Request) -> Response:
+        body = _validated(DetokenizeBody, await _read_json(request))
+        return json_response({"prompt": await asyncio.to_thread(service.detokenize, body.tokens)})
+
+    app.include_router(keyed)
     return app
 
 
-async def _read_body(request: Request, kind: type[B], service: Service) -> B:
+async def _read_json(request: Request) -> Json:
     content = bytearray()
-    async for part in request.stream():
-        content += part
-        if len(content) > MAX_BODY_BYTES:
-            raise HTTPException(413, f"the request is larger than {MAX_BODY_BYTES // 2**20} MiB")
     try:
-        body = kind.model_validate_json(content)
+        async for part in request.stream():
+            content += part
+            if len(content) > MAX_BODY_BYTES:
+                raise RefusalError(f"the request is larger than {MAX_BODY_BYTES // 2**20} MiB", status=413)
+        fields: Any = from_json(content.removeprefix(BOM_UTF8), allow_inf_nan=False)
+    except ClientDisconnect as error:
+        raise RefusalError("the client left before it had sent its request") from error
+    except ValueError as error:
+        raise RefusalError(f"the request is not valid JSON: {error}") from error
+    if not isinstance(fields, dict):
+        raise RefusalError("the request should be a JSON object")
+    return fields
+
+
+def _validated(kind: type[B], fields: Json) -> B:
+    try:
+        return kind.model_validate(fields)
     except ValidationError as error:
-        fault = max(error.errors(), key=lambda fault: len(fault["loc"]))  # Of a union, the nearest miss.
-        where = ".".join(str(part) for part in fault["loc"] if "[" not in str(part)) or "request"
-        raise InputError(f"{where}: {fault['msg'].removeprefix('Value error, ')}") from error
-    if body.model and body.model not in (service.name, service.root):
-        raise HTTPException(404, f"the model {body.model!r} is not served here; {service.name!r} is")
-    return body
-
-
-async def _unless_disconnected(request: Request, answer: Awaitable[Json]) -> Response:
-    answering = asyncio.ensure_future(answer)
-    # The body has been read, so the only message left to receive is the disconnect.
-    leaving = asyncio.ensure_future(request.receive())
-    try:
-        await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
-        return JSONResponse(answering.result()) if answering.done() else Response(status_code=499)
-    finally:
-        answering.cancel()
-        leaving.cancel()
-
-
-async def _refuse(request: Request, error: Exception) -> Response:
-    if isinstance(error, HTTPException):
-        status, message = error.status_code, error.detail
-    else:
-        status, message = 400 if isinstance(error, InputError) else 503, str(error)
-    return JSONResponse(error_body(status, message), status)
+        raise first_fault(error) from error

@@ -2,21 +2,27 @@
 
 import asyncio
 import os
+import resource
+import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import uvicorn
 
 from worker.engine import report
 from worker.engine.api.routes import create_app
 from worker.engine.api.service import Service
-from worker.engine.api.text import Tokenizer
 from worker.engine.config import API_KEY_VARIABLE, EngineConfig
 from worker.engine.pipeline import Pipeline, Ranks
 from worker.engine.scheduler.request import Request
-from worker.engine.scheduler.scheduler import Scheduler, Totals
+from worker.engine.scheduler.scheduler import Totals
 from worker.ports import listen
 from worker.spec.model import read_shape
+
+# Longer than clients keep a connection, or one could close just as a request is sent on it.
+KEEP_ALIVE_S = 120
+UNREAD_ANSWER_S = 600
+MOST_FILES = 2**14
 
 
 class _Server(uvicorn.Server):
@@ -28,22 +34,19 @@ class _Server(uvicorn.Server):
 
 async def serve(config: EngineConfig) -> None:
     """Runs until it is cancelled, and then fails the requests that are open."""
-    shape = read_shape(config.model)
-    context = shape.context(config.context)
-    ranks = Ranks(config)
-    tokenizer, num_pages = await asyncio.gather(
-        asyncio.to_thread(Tokenizer, config.model), ranks.gather(context)
-    )
-    scheduler = Scheduler(num_pages, config.max_requests, config.step_tokens, max_in_flight=config.pp)
+    ranks, context = Ranks(config), read_shape(config.model).context(config.context)
+    service, scheduler = await asyncio.gather(asyncio.to_thread(Service, config), ranks.gather(context))
     pipeline = Pipeline(ranks, scheduler)
     running = asyncio.create_task(pipeline.run())
     async for _ in pipeline.generate(Request(prompt=[0], max_tokens=1)):
         scheduler.totals = Totals()
 
-    service = Service(config.name, config.root or config.name, context, shape.vocab_size, tokenizer, pipeline)
-    app = create_app(service, os.environ.get(API_KEY_VARIABLE))
-    server = _Server(uvicorn.Config(app, log_level="warning", lifespan="off", timeout_graceful_shutdown=1))
-    serving = asyncio.create_task(server.serve([listen(config.host, config.port)]))
+    app = create_app(service, pipeline, os.environ.get(API_KEY_VARIABLE))
+    settings = uvicorn.Config(
+        app, log_level="warning", lifespan="off", timeout_graceful_shutdown=1, timeout_keep_alive=KEEP_ALIVE_S
+    )
+    server = _Server(settings)
+    serving = asyncio.create_task(server.serve([_listen_for_streams(config)]))
     report.say(
         report.SERVING,
         f"{config.name} on port {config.port}, with {scheduler.capacity_tokens} tokens of cache",
@@ -53,3 +56,15 @@ async def serve(config: EngineConfig) -> None:
     finally:
         server.should_exit = True
         await serving
+
+
+def _listen_for_streams(config: EngineConfig) -> socket.socket:
+    """Each connection inherits these options, and takes a file, of which a process may have only 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, MOST_FILES)), hard))
+    listener = listen(config.host, config.port)
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    if hasattr(socket, "TCP_USER_TIMEOUT"):
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, UNREAD_ANSWER_S * 1000)
+    return listener

@@ -1,58 +1,141 @@
-"""From a request's prompt to pieces of its answer."""
+"""From a request's body to choices that are ready to run.
 
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
-from dataclasses import dataclass
+All that can be refused is refused here, so that no refusal is buried in a stream. It takes time, and touches
+nothing that changes, so it runs in a thread.
+"""
 
-from worker.engine.api.replies import Piece
-from worker.engine.api.schema import GenerationBody
-from worker.engine.api.text import Detokenizer, StopStrings, Tokenizer
-from worker.engine.pipeline import Pipeline
+import secrets
+from collections.abc import Callable, Collection
+from functools import partial
+
+from pydantic import ValidationError
+
+from worker.engine import report
+from worker.engine.api.chat.scanner import Parser
+from worker.engine.api.chat.template import ChatTemplate
+from worker.engine.api.chat.turn import Turn
+from worker.engine.api.choice import Choice
+from worker.engine.api.errors import RefusalError, bad_field, first_fault
+from worker.engine.api.grammar import Guide, Vocabulary, json_rule
+from worker.engine.api.replies import ChatReply, CompletionReply, Reply
+from worker.engine.api.schema.chat import ChatBody
+from worker.engine.api.schema.completion import CompletionBody
+from worker.engine.api.schema.generation import GenerationBody, Randomness
+from worker.engine.api.text import Tokenizer
+from worker.engine.config import EngineConfig
 from worker.engine.scheduler.request import Request
-from worker.errors import InputError, SparkError
-
-MAX_WAITING_REQUESTS = 4096
+from worker.spec.model import read_generation_config, read_shape
 
 
-@dataclass(frozen=True)
 class Service:
-    name: str
-    root: str
-    context: int
-    vocab_size: int
-    tokenizer: Tokenizer
-    pipeline: Pipeline
+    def __init__(self, config: EngineConfig) -> None:
+        shape = read_shape(config.model)
+        self.name = config.name
+        self.root = config.root or config.name
+        self.context = shape.context(config.context)
+        self._vocab_size = shape.vocab_size
+        self._tokenizer = Tokenizer(config.model)
+        self._template = ChatTemplate(self._tokenizer, config.tool_format)
+        self._vocabulary = Vocabulary(self._tokenizer, shape.vocab_size)
+        try:
+            self._defaults = Randomness.model_validate(read_generation_config(config.model))
+        except ValidationError as error:
+            report.say(report.NOTICE, f"ignoring generation_config.json, for its {first_fault(error)}")
+            self._defaults = Randomness()
 
-    def answer(self, prompt: list[int], body: GenerationBody) -> AsyncGenerator[Piece]:
-        """Refuses at once what cannot be answered, so that the refusal is not buried in a stream."""
+    def check_name(self, model: str | None) -> None:
+        if model and model not in (self.name, self.root):
+            message = f"the model {model!r:.200} is not served here; {self.name!r} is"
+            raise RefusalError(message, "model", "model_not_found", 404)
+
+    def complete(self, body: CompletionBody) -> Reply:
+        prompts = [self._fitting(prompt, "prompt") for prompt in self.tokenize(body)]
+        wanted = body.response_format.wanted
+        guide = (
+            self._vocabulary.compile(f"start: {json_rule(wanted.content, wanted.strict)}") if wanted else None
+        )
+        choices = self._choices(body, prompts, guide, Parser)
+        echoes = [self._echo(prompt) if body.echo else "" for prompt in body.prompts]
+        return CompletionReply(self.name, body, choices, self._vocabulary, echoes)
+
+    def chat(self, body: ChatBody) -> Reply:
+        turn = Turn(self._template, body)
+        prompt = self._fitting(self._encode(turn.prompt, "messages", add_special_tokens=False), "messages")
+        guide = self._vocabulary.compile(turn.grammar(self._vocabulary.spell)) if turn.is_bound else None
+        choices = self._choices(body, [prompt], guide, partial(Parser, turn.parse), turn.markers)
+        return ChatReply(self.name, body, choices, self._vocabulary)
+
+    def tokenize(self, body: CompletionBody | ChatBody) -> list[list[int]]:
+        if isinstance(body, ChatBody):
+            return [self._encode(self._template.render(body), "messages", add_special_tokens=False)]
+        return [
+            self._encode(each, "prompt", body.add_special_tokens) if isinstance(each, str) else each
+            for each in body.prompts
+        ]
+
+    def detokenize(self, tokens: list[int]) -> str:
+        self._check_ids(tokens, "tokens")
+        return self._tokenizer.decode(tokens)
+
+    def _choices(
+        self,
+        body: GenerationBody,
+        prompts: list[list[int]],
+        guide: Guide | None,
+        new_parser: Callable[[], Parser],
+        markers: Collection[str] = (),
+    ) -> list[Choice]:
+        self.check_name(body.model)
+        self._check_ids(body.logit_bias, "logit_bias")
+        self._check_ids(body.stop_token_ids, "stop_token_ids")
+        if body.num_top_logprobs is not None:
+            self._vocabulary.load()
+        # Once a grammar is complete it allows nothing but the end.
+        end_tokens = frozenset() if body.ignore_eos and not guide else self._tokenizer.end_tokens
+        salt = body.cache_salt if body.cache_prompt else secrets.token_hex()
+        unspoken = self._tokenizer.special_tokens(but=markers) if body.skip_special_tokens else frozenset()
+        choices: list[Choice] = []
+        for prompt in prompts:
+            room = self.context - len(prompt)
+            for number in range(body.n):
+                request = Request(
+                    prompt,
+                    max_tokens=min(body.token_limit or room, room),
+                    sampling=body.sampling(self._defaults, number),
+                    end_tokens=end_tokens.union(body.stop_token_ids),
+                    min_tokens=body.min_tokens,
+                    guide=guide and guide.copy(),
+                    salt=salt,
+                )
+                choices.append(Choice(len(choices), request, body, self._tokenizer, new_parser(), unspoken))
+        return choices
+
+    def _echo(self, prompt: str | list[int]) -> str:
+        return prompt if isinstance(prompt, str) else self._tokenizer.decode(prompt)
+
+    def _encode(self, text: str, field: str, add_special_tokens: bool) -> list[int]:
+        """Tokenizing takes a hundred times a text's size in memory, so one that cannot fit is not tried."""
+        if len(text) > self.context * self._tokenizer.longest_token:
+            raise self._too_long(f"{len(text)} characters", field)
+        return self._tokenizer.encode(text, add_special_tokens)
+
+    def _fitting(self, prompt: list[int], field: str) -> list[int]:
         if not prompt:
-            raise InputError("the prompt is empty")
+            raise bad_field(field, "the prompt is empty")
         if len(prompt) >= self.context:
-            raise InputError(
-                f"the prompt has {len(prompt)} tokens, but the context holds {self.context} "
-                "including the answer; shorten the prompt or raise context"
-            )
-        if min(prompt) < 0 or max(prompt) >= self.vocab_size:
-            raise InputError(f"the prompt's token ids must be from 0 to {self.vocab_size - 1}")
-        if len(self.pipeline.scheduler.waiting) >= MAX_WAITING_REQUESTS:
-            raise SparkError(f"{MAX_WAITING_REQUESTS} requests are already waiting; try again later")
-        room = self.context - len(prompt)
-        end_tokens = frozenset() if body.ignore_eos else self.tokenizer.end_tokens
-        request = Request(prompt, min(body.token_limit or room, room), body.sampling(), end_tokens)
-        return self._pieces(request, StopStrings(body.stop))
+            raise self._too_long(f"{len(prompt)} tokens", field)
+        self._check_ids(prompt, field)
+        return prompt
 
-    async def _pieces(self, request: Request, stops: StopStrings) -> AsyncGenerator[Piece]:
-        detokenizer = Detokenizer(self.tokenizer, request.prompt)
-        count, unsent = 0, list[int]()
-        async with aclosing(self.pipeline.generate(request)) as stream:
-            async for tokens in stream:
-                count, unsent = count + len(tokens), unsent + tokens
-                reason = request.finish_reason if count == request.num_generated else None
-                spoken = [token for token in tokens if token not in request.end_tokens]
-                text = stops.add(detokenizer.add(spoken, bool(reason)), bool(reason))
-                if stops.found:
-                    yield Piece(text, unsent, count, "stop")
-                    return
-                if text or reason:
-                    yield Piece(text, unsent, count, reason)
-                    unsent = []
+    def _too_long(self, size: str, field: str) -> RefusalError:
+        # Clients know this error by OpenAI's first words.
+        return RefusalError(
+            f"This model's maximum context length is {self.context} tokens, including the answer, "
+            f"but the prompt has {size}; shorten the prompt or raise context",
+            field,
+            "context_length_exceeded",
+        )
+
+    def _check_ids(self, tokens: Collection[int], field: str) -> None:
+        if tokens and not 0 <= min(tokens) <= max(tokens) < self._vocab_size:
+            raise bad_field(field, f"token ids must be from 0 to {self._vocab_size - 1}")

@@ -1,42 +1,45 @@
 """Between text and tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
-from jinja2 import TemplateError
 from transformers import AutoTokenizer
 
 from worker.errors import InputError
 from worker.spec.model import read_end_tokens
 
 _UNFINISHED_CHARACTER = "\ufffd"
+# A character has at most four bytes, and so at most four tokens.
+_TOKENS_OF_A_CHARACTER = 4
 
 
 class Tokenizer:
     def __init__(self, folder: Path) -> None:
         try:
-            self._inner: Any = AutoTokenizer.from_pretrained(
+            self.inner: Any = AutoTokenizer.from_pretrained(
                 folder, local_files_only=True, trust_remote_code=False
             )
         except Exception as error:  # The tokenizers library raises plain Exception.
             raise InputError(f"cannot load the tokenizer in {folder}: {error}") from error
-        self.end_tokens = read_end_tokens(folder) | ({self._inner.eos_token_id} - {None})
+        # transformers' own `encode` changes the backend's settings, which threads would fight over.
+        self._backend = self.inner.backend_tokenizer
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self.end_tokens = read_end_tokens(folder) | ({self.inner.eos_token_id} - {None})
+        self.longest_token = max(map(len, self._backend.get_vocab()))
+        added = self._backend.get_added_tokens_decoder()
+        self._special = {token: each.content for token, each in added.items() if each.special}
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        return list(self._inner.encode(text, add_special_tokens=add_special_tokens))
-
-    def encode_chat(self, messages: list[dict[str, str]]) -> list[int]:
-        if not self._inner.chat_template:
-            raise InputError("this model has no chat template; use /v1/completions or an instruct model")
-        try:
-            text = self._inner.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-        except TemplateError as error:
-            raise InputError(f"the model's chat template refused the messages: {error}") from error
-        return self.encode(text, add_special_tokens=False)
+        """As a batch, since that lets other threads run meanwhile."""
+        return list(self._backend.encode_batch([text], add_special_tokens=add_special_tokens)[0].ids)
 
     def decode(self, tokens: Sequence[int]) -> str:
-        return str(self._inner.backend_tokenizer.decode(tokens, skip_special_tokens=True))
+        return str(self._backend.decode(tokens, skip_special_tokens=False))
+
+    def special_tokens(self, but: Collection[str] = ()) -> frozenset[int]:
+        return frozenset(token for token, text in self._special.items() if text not in but)
 
 
 class Detokenizer:
@@ -45,7 +48,7 @@ class Detokenizer:
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
         self._tokenizer = tokenizer
         # Some tokenizers drop the space that starts a text, so new tokens are decoded after the last ones.
-        self._before = list(prompt[-4:])
+        self._before = list(prompt[-_TOKENS_OF_A_CHARACTER:])
         self._pending: list[int] = []
 
     def add(self, tokens: list[int], is_last: bool) -> str:
@@ -61,17 +64,26 @@ class Detokenizer:
 class StopStrings:
     """Ends a text at the first stop string, holding back whatever may be the start of one."""
 
-    def __init__(self, stops: Sequence[str]) -> None:
+    def __init__(self, stops: Sequence[str], keep_it: bool = False) -> None:
         self.found = False
         self._stops = [stop for stop in stops if stop]
+        self._keep_it = keep_it
         self._held = ""
 
-    def add(self, text: str, is_last: bool) -> str:
-        text = self._held + text
-        if hits := [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]:
+    def add(self, text: str, is_last: bool, may_stop: bool = True) -> str:
+        held, text = len(self._held), self._held + text
+        starts = ((stop, text.find(stop, max(0, held - len(stop) + 1))) for stop in self._stops)
+        if may_stop and (hits := [(at + len(stop), at) for stop, at in starts if at >= 0]):
             self.found = True
-            return text[: min(hits)[1]]
-        starts = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops))
-        safe = len(text) if is_last else next(starts, len(text))
+            end, start = min(hits)
+            return text[: end if self._keep_it else start]
+        safe = len(text) if is_last else unfinished_from(text, self._stops)
         self._held = text[safe:]
         return text[:safe]
+
+
+def unfinished_from(text: str, markers: Collection[str]) -> int:
+    """Where the end of `text` starts that more text could turn into one of `markers`."""
+    earliest = max(0, len(text) - max(map(len, markers), default=0))
+    starts = (at for at in range(earliest, len(text)) if any(each.startswith(text[at:]) for each in markers))
+    return next(starts, len(text))

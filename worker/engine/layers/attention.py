@@ -21,7 +21,7 @@ class GroupedQueryAttention:
         key = projection("k_proj", shape.num_key_value_heads, shard.kv_heads)
         value = projection("v_proj", shape.num_key_value_heads, shard.kv_heads)
         bias = shape.attention_bias
-        self.cache_kind = PagedKeysAndValues(len(shard.kv_heads), shape.head_dim, context.dtype)
+        self.cache_kind = PagedKeysAndValues(len(shard.kv_heads), shape.head_dim, context.cache_dtype)
         self._kernels = context.kernels
         self._qkv = split_by_output(context, norm, [query, key, value], bias)
         self._output = SplitByInput(context, f"{name}.o_proj", query.num_outputs, query.own, bias)

@@ -22,8 +22,13 @@ class LayerContext:
     group: TensorGroup
     device: torch.device
     dtype: torch.dtype
+    has_fp8_cache: bool = False
     on_progress: Callable[[float], None] = lambda fraction: None
     weight_bytes: int = 0
+
+    @property
+    def cache_dtype(self) -> torch.dtype:
+        return torch.float8_e4m3fn if self.has_fp8_cache else self.dtype
 
     def read(self, name: str, shape: tuple[int, ...], *ranges: range) -> Tensor:
         """May be a view that keeps the checkpoint's file mapped: pack or copy it."""

@@ -19,6 +19,7 @@ class Resources:
     threads: int
     memory_bytes: int
     sharers: int  # ranks on the device
+    processor: str  # the same for ranks that must take turns
 
     def cache_bytes(self, weight_bytes: int) -> int:
         """A GPU's cache is allocated at once, so it must also fit in what other programs have left."""
@@ -31,6 +32,12 @@ class Resources:
             )
             room = min(room, free // self.sharers - ACTIVATION_BYTES)
         return max(0, room)
+
+    def spare_bytes(self) -> int:
+        """How much of the cache may fill with old prefixes. On a CPU, other programs could use it instead."""
+        if self.device.type == "cuda":
+            return self.memory_bytes
+        return psutil.virtual_memory().available // (2 * self.sharers)
 
 
 def claim_resources(config: EngineConfig, mesh: Mesh) -> Resources:
@@ -50,7 +57,9 @@ def claim_resources(config: EngineConfig, mesh: Mesh) -> Resources:
         torch.cuda.set_device(device)
         total = torch.cuda.get_device_properties(device).total_memory
         sharers = len(neighbours[device.index :: num_gpus])
-    return Resources(device, threads, int(total * config.memory_fraction / sharers), sharers)
+    has_own_cores = device.type == "cpu" and threads * len(neighbours) <= _usable_cores()
+    processor = f"cores of rank {mesh.rank}" if has_own_cores else f"{device} of {mesh.me.machine}"
+    return Resources(device, threads, int(total * config.memory_fraction / sharers), sharers, processor)
 
 
 def _usable_cores() -> int:

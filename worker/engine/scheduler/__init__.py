@@ -1,1 +1,1 @@
-"""Admission, batching and pages: integers, no tensors."""
+"""Admission, batching, pages and prefix reuse: integers, no tensors."""

@@ -1,11 +1,38 @@
 """One generation, as the scheduler sees it."""
 
+import hashlib
+from array import array
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, Protocol
 
-from worker.engine.messages import Sampling
+from worker.engine.messages import PAGE_TOKENS, Sampling, Steering, Token
 
 FinishReason = Literal["stop", "length", "cancelled"]
+
+
+class Guide(Protocol):
+    """Follows an answer through a grammar."""
+
+    def allowed(self) -> bytes: ...
+
+    def accept(self, token: int) -> None: ...
+
+
+class SeenTokens:
+    """What the penalties need, kept in the form in which each step sends it."""
+
+    def __init__(self, prompt: list[int]) -> None:
+        self._count_at = {token: 2 * index + 1 for index, token in enumerate(set(prompt))}
+        self._pairs = array("i", [value for token in self._count_at for value in (token, 0)])
+
+    def count(self, token: int) -> None:
+        if token not in self._count_at:
+            self._count_at[token] = len(self._pairs) + 1
+            self._pairs.extend((token, 0))
+        self._pairs[self._count_at[token]] += 1
+
+    def __bytes__(self) -> bytes:
+        return self._pairs.tobytes()
 
 
 @dataclass(eq=False)
@@ -14,14 +41,22 @@ class Request:
     max_tokens: int
     sampling: Sampling = field(default_factory=Sampling)
     end_tokens: frozenset[int] = frozenset()
+    min_tokens: int = 0
+    guide: Guide | None = None
+    salt: str = ""  # Only requests with the same one share pages.
 
     tokens: list[int] = field(init=False)
     pages: list[int] = field(init=False, default_factory=list)
     num_scheduled: int = field(init=False, default=0)
+    num_reused: int = field(init=False, default=0)
+    was_preempted: bool = field(init=False, default=False)
+    admitted_at: float | None = field(init=False, default=None)
     finish_reason: FinishReason | None = field(init=False, default=None)
 
     def __post_init__(self) -> None:
         self.tokens = list(self.prompt)
+        self._seen = SeenTokens(self.prompt) if self.sampling.has_penalties else None
+        self._keys = [_digest(self.salt.encode())]
 
     @property
     def num_generated(self) -> int:
@@ -32,15 +67,45 @@ class Request:
         """Zero while its next token is being computed."""
         return len(self.tokens) - self.num_scheduled
 
-    def extend(self, tokens: list[int]) -> list[int]:
+    @property
+    def is_decoding(self) -> bool:
+        return self.num_generated > 0 and self.num_unscheduled <= 1
+
+    def key_of_page(self, index: int) -> bytes:
+        for known in range(len(self._keys) - 1, index + 1):
+            tokens = array("i", self.tokens[known * PAGE_TOKENS : (known + 1) * PAGE_TOKENS])
+            self._keys.append(_digest(self._keys[-1] + tokens.tobytes()))
+        return self._keys[index + 1]
+
+    def steering(self) -> Steering | None:
+        is_too_short = self.num_generated < self.min_tokens
+        if not (self._seen or self.guide or is_too_short):
+            return None
+        return Steering(
+            seen=bytes(self._seen or b""),
+            allowed=self.guide.allowed() if self.guide else b"",
+            discouraged=list(self.end_tokens) if is_too_short else [],
+        )
+
+    def extend(self, tokens: list[Token]) -> list[Token]:
         """Takes tokens up to the one that finishes the request, and returns those taken."""
-        before = len(self.tokens)
-        for token in tokens:
+        for count, token in enumerate(tokens):
             if self.finish_reason:
-                break
-            self.tokens.append(token)
-            if token in self.end_tokens:
-                self.finish_reason = "stop"
-            elif self.num_generated == self.max_tokens:
-                self.finish_reason = "length"
-        return self.tokens[before:]
+                return tokens[:count]
+            self._append(token.id)
+        return tokens
+
+    def _append(self, token: int) -> None:
+        self.tokens.append(token)
+        if self._seen:
+            self._seen.count(token)
+        if token in self.end_tokens:
+            self.finish_reason = "stop"
+        elif self.num_generated == self.max_tokens:
+            self.finish_reason = "length"
+        elif self.guide:
+            self.guide.accept(token)
+
+
+def _digest(content: bytes) -> bytes:
+    return hashlib.blake2b(content, digest_size=16).digest()

@@ -1,45 +1,59 @@
 """Continuous batching: decides which tokens of which requests make up each step.
 
-Every stage runs steps in order. So a page may be handed on while steps that use it are still in flight,
-and the chunks of one prompt may follow each other down the pipeline.
+Every stage runs steps in order, and a layer caches all of a step's tokens before any of them attends. So a
+page may be shared or handed on as soon as the steps that use it are scheduled, and the chunks of one prompt
+may follow each other down the pipeline.
 """
 
-import itertools
+import math
+import time
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-from worker.engine.messages import PAGE_TOKENS, Chunk, Sampled, Step
+from worker.engine.messages import PAGE_TOKENS, Chunk, Sampled, Step, Token
 from worker.engine.scheduler.pages import PagePool, pages_for
 from worker.engine.scheduler.request import Request
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_requests: int
+    step_tokens: int
+    prompt_tokens_beside_streams: int
+    steps_in_flight: int
 
 
 @dataclass
 class Totals:
     prefill_tokens: int = 0
+    reused_tokens: int = 0
     generated_tokens: int = 0
     sampling_steps: int = 0
     preemptions: int = 0
 
 
 class Scheduler:
-    def __init__(self, num_pages: int, max_requests: int, step_tokens: int, max_in_flight: int) -> None:
-        self.pool = PagePool(num_pages)
+    def __init__(self, pool: PagePool, limits: Limits) -> None:
+        self.pool = pool
+        self.limits = limits
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
         self.totals = Totals()
-        self._max_requests = max_requests
-        self._step_tokens = step_tokens
-        self._max_in_flight = max_in_flight
         self._in_flight: dict[int, list[tuple[Request, Chunk]]] = {}
-        self._step_ids = itertools.count()
+        self._num_steps = 0
 
     @property
     def capacity_tokens(self) -> int:
         return self.pool.num_pages * PAGE_TOKENS
 
     @property
-    def cached_tokens(self) -> int:
-        return sum(request.num_scheduled for request in self.running)
+    def used_tokens(self) -> int:
+        return sum(request.num_scheduled for request in self.running) - self.pool.num_saved * PAGE_TOKENS
+
+    @property
+    def idle_tokens(self) -> int:
+        return self.pool.num_idle * PAGE_TOKENS
 
     def add(self, request: Request) -> None:
         assert request.prompt and len(request.prompt) + request.max_tokens <= self.capacity_tokens
@@ -51,25 +65,19 @@ class Scheduler:
             self._remove(request)
 
     def next_step(self) -> Step | None:
-        if len(self._in_flight) >= self._max_in_flight:
+        if len(self._in_flight) >= self.limits.steps_in_flight:
             return None
         self._grow_running()
         self._admit()
-        batch: list[tuple[Request, Chunk]] = []
-        budget = self._step_tokens
-        # Decoding goes first, so that a long prompt cannot freeze the streams that are under way.
-        for request in sorted(self.running, key=lambda request: request.num_unscheduled > 1):
-            room = len(request.pages) * PAGE_TOKENS - request.num_scheduled
-            if count := min(request.num_unscheduled, room, budget):
-                batch.append((request, self._take_chunk(request, count)))
-                budget -= count
+        batch = [(request, self._take_chunk(request, 1)) for request in self._streams_due()]
+        batch += self._prompt_chunks(self.limits.step_tokens - len(batch))
         if not batch:
             return None
-        step = Step(id=next(self._step_ids), chunks=[chunk for _, chunk in batch])
-        self._in_flight[step.id] = batch
-        return step
+        self._num_steps += 1
+        self._in_flight[self._num_steps] = batch
+        return Step(id=self._num_steps, chunks=[chunk for _, chunk in batch])
 
-    def complete(self, result: Sampled) -> list[tuple[Request, list[int]]]:
+    def complete(self, result: Sampled) -> list[tuple[Request, list[Token]]]:
         """Returns the requests that gained tokens, with those tokens."""
         progress = []
         for (request, chunk), sampled in zip(self._in_flight.pop(result.step_id), result.tokens, strict=True):
@@ -82,6 +90,27 @@ class Scheduler:
                     self._remove(request)
         return progress
 
+    def _streams_due(self) -> list[Request]:
+        """A step takes only its share of the streams, so that every stage has a step to work on."""
+        streams = [request for request in self.running if request.is_decoding]
+        share = min(math.ceil(len(streams) / self.limits.steps_in_flight), self.limits.step_tokens)
+        return [each for each in streams if each.num_unscheduled and not self._pages_lacking(each)][:share]
+
+    def _prompt_chunks(self, budget: int) -> Iterator[tuple[Request, Chunk]]:
+        prompts = [request for request in self.running if request.num_unscheduled and not request.is_decoding]
+        if any(request.is_decoding for request in self.running):
+            budget = min(budget, self.limits.prompt_tokens_beside_streams)
+        # By turns the oldest and the shortest go first, so that neither kind waits for all of the other.
+        if self._num_steps % 2:
+            prompts.sort(key=lambda request: request.num_unscheduled)
+        for request in prompts:
+            if budget <= 0:
+                return
+            self._count_reuse(request, self._skip_published(request))
+            count = min(request.num_unscheduled, budget)
+            budget -= count
+            yield request, self._take_chunk(request, count)
+
     def _grow_running(self) -> None:
         """Finds pages for new tokens, oldest request first, at the cost of the youngest."""
         for request in self.running:
@@ -92,41 +121,71 @@ class Scheduler:
                 self._preempt(youngest)
                 if youngest is request:
                     return
-            request.pages += self.pool.take(self._pages_lacking(request))
+            if lacking := self._pages_lacking(request):
+                request.pages += self.pool.take(lacking)
 
     def _admit(self) -> None:
+        """In order of arrival. A page stays free for each running request, or it would soon preempt."""
         if any(self._pages_lacking(request) for request in self.running):
             return
-        while self.waiting and len(self.running) < self._max_requests:
-            if self._pages_lacking(self.waiting[0]) > self.pool.num_free:
+        while self.waiting and len(self.running) < self.limits.max_requests:
+            request = self.waiting[0]
+            skipped = self._skip_published(request)
+            if self._pages_lacking(request) + len(self.running) > self.pool.num_free:
+                self._release(request)
                 return
-            request = self.waiting.popleft()
-            request.pages = self.pool.take(self._pages_lacking(request))
-            self.running.append(request)
+            self._count_reuse(request, skipped)
+            request.pages += self.pool.take(self._pages_lacking(request))
+            request.admitted_at = request.admitted_at or time.monotonic()
+            self.running.append(self.waiting.popleft())
+
+    def _skip_published(self, request: Request) -> int:
+        """Moves past pages that have been computed already. The last token is left, for its logits."""
+        before = request.num_scheduled
+        first, end = before // PAGE_TOKENS, (len(request.tokens) - 1) // PAGE_TOKENS
+        if found := self.pool.take_published(map(request.key_of_page, range(first, end))):
+            replaced = slice(first, first + len(found))
+            self.pool.give_back(request.pages[replaced])
+            request.pages[replaced] = found
+            request.num_scheduled = replaced.stop * PAGE_TOKENS
+        return request.num_scheduled - before
+
+    def _count_reuse(self, request: Request, num_tokens: int) -> None:
+        if not request.was_preempted:  # What it then finds is its own work.
+            request.num_reused += num_tokens
+            self.totals.reused_tokens += num_tokens
+
+    def _take_chunk(self, request: Request, count: int) -> Chunk:
+        start = request.num_scheduled
+        end = request.num_scheduled = start + count
+        for index in range(start // PAGE_TOKENS, end // PAGE_TOKENS):
+            self.pool.publish(request.pages[index], request.key_of_page(index))
+        tokens, pages = request.tokens[start:end], request.pages[: pages_for(end)]
+        if request.num_unscheduled:
+            return Chunk(tokens=tokens, start=start, pages=pages, num_logits=0)
+        return Chunk(
+            tokens=tokens,
+            start=start,
+            pages=pages,
+            num_logits=1,
+            sampling=request.sampling,
+            steering=request.steering(),
+        )
 
     def _preempt(self, request: Request) -> None:
         self._remove(request)
-        request.num_scheduled = 0
+        request.was_preempted = True
         self.waiting.appendleft(request)
         self.totals.preemptions += 1
 
     def _remove(self, request: Request) -> None:
         (self.running if request in self.running else self.waiting).remove(request)
+        self._release(request)
+
+    def _release(self, request: Request) -> None:
         self.pool.give_back(request.pages)
-        request.pages = []
+        request.pages, request.num_scheduled = [], 0
 
     @staticmethod
     def _pages_lacking(request: Request) -> int:
         return pages_for(len(request.tokens)) - len(request.pages)
-
-    @staticmethod
-    def _take_chunk(request: Request, count: int) -> Chunk:
-        start = request.num_scheduled
-        request.num_scheduled += count
-        return Chunk(
-            tokens=request.tokens[start : start + count],
-            start=start,
-            pages=request.pages[: pages_for(start + count)],
-            num_logits=0 if request.num_unscheduled else 1,
-            sampling=request.sampling,
-        )

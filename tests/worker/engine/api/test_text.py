@@ -33,3 +33,9 @@ def test_a_text_ends_at_its_first_stop_string_however_it_is_cut(pieces, stops):
         if text[:end].endswith(stop)
     )
     assert passed == text[: next(cuts, len(text))]
+
+
+def test_a_stop_string_that_came_too_early_is_not_found_again():
+    stops = StopStrings(["ab"], keep_it=True)
+    pieces = [stops.add("xab", False, may_stop=False), stops.add("ca", False), stops.add("by", False)]
+    assert ("".join(pieces), stops.found) == ("xabcab", True)

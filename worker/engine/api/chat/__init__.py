@@ -1,0 +1,1 @@
+"""How each family of models writes a conversation, its reasoning and its tool calls."""

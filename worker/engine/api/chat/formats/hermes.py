@@ -1,0 +1,26 @@
+"""Hermes and Qwen: each call between `<tool_call>` and `</tool_call>`, after any text."""
+
+from worker.engine.api.chat.formats.base import Call, Offer, Spell, ToolFormat
+from worker.engine.api.chat.json_calls import read_call
+from worker.engine.api.chat.scanner import Parse, Scanner
+
+OPENER, CLOSER = "<tool_call>", "</tool_call>"
+
+
+class Hermes(ToolFormat):
+    sign = CLOSER
+    openers = (OPENER,)
+    closers = (CLOSER,)
+
+    def parse_calls(self, scanner: Scanner, offer: Offer) -> Parse[bool]:
+        if not (yield from read_call(scanner)):
+            return False
+        yield from scanner.take(CLOSER)
+        return True
+
+    def grammar(self, spell: Spell, many: bool) -> str:
+        rest = rf'"\n" call "\n" {spell(CLOSER)}'
+        return rf'{rest} ("\n" {spell(OPENER)} {rest})*' if many else rest
+
+    def write(self, calls: list[Call]) -> str:
+        return "\n".join(f"{OPENER}\n{self.write_call(call)}\n{CLOSER}" for call in calls)

@@ -1,0 +1,85 @@
+"""A call as one JSON object of a name and arguments, which most formats share."""
+
+import json
+from collections.abc import Container
+from typing import Any
+
+from pydantic_core import from_json
+
+from worker.engine.api.chat.scanner import Parse, Scanner
+
+ARGUMENT_KEYS = ("arguments", "parameters")
+CALL_KEYS = ("name", "type", "id", *ARGUMENT_KEYS)
+
+
+def read_call(scanner: Scanner, names: Container[str] | None = None) -> Parse[bool]:
+    """Streams a call, and returns whether there was one. If not, nothing is read.
+
+    Where no marker tells a call from an answer in JSON, `names` are the tools that there are.
+    """
+    start, fields, is_streamed = scanner.at, dict[str, Any](), False
+
+    def has_name() -> bool:
+        return isinstance(name := fields.get("name"), str) and bool(name) and (names is None or name in names)
+
+    has_more = yield from scanner.take("{")
+    while has_more:
+        key = _loaded((yield from _read_value(scanner)))
+        if not ((is_streamed or key in CALL_KEYS) and (yield from scanner.take(":"))):
+            break
+        if (
+            key in ARGUMENT_KEYS
+            and has_name()
+            and not is_streamed
+            and (yield from scanner.skip_space()) == "{"
+        ):
+            scanner.emit("call", fields["name"])
+            is_streamed = True
+            scanner.has_whole_call = bool((yield from _read_value(scanner, are_arguments=True)))
+        else:
+            fields["arguments" if key in ARGUMENT_KEYS else str(key)] = _loaded(
+                (yield from _read_value(scanner))
+            )
+        has_more = yield from scanner.take(",")
+    is_whole = yield from scanner.take("}")
+    if is_streamed:
+        return True
+    if not (is_whole and has_name()):
+        scanner.at = start
+        return False
+    arguments = fields.get("arguments") or {}
+    scanner.emit("call", fields["name"])
+    scanner.emit("arguments", arguments if isinstance(arguments, str) else dumps(arguments))
+    scanner.has_whole_call = True
+    return True
+
+
+def dumps(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _read_value(scanner: Scanner, are_arguments: bool = False) -> Parse[str]:
+    """The text of one value, or nothing if the answer ends inside it."""
+    yield from scanner.skip_space()
+    start, depth, is_in_string, is_escaped = scanner.at, 0, False, False
+    while character := (yield from scanner.peek()):
+        if not (depth or is_in_string) and character in ",:}]":
+            return scanner.text[start : scanner.at]
+        scanner.at += 1
+        if are_arguments:
+            scanner.emit("arguments", character)
+        if is_in_string:
+            is_in_string, is_escaped = is_escaped or character != '"', not is_escaped and character == "\\"
+        else:
+            is_in_string = character == '"'
+            depth += (character in "{[") - (character in "}]")
+        if not (depth or is_in_string) and character in '"}]':
+            return scanner.text[start : scanner.at]
+    return ""
+
+
+def _loaded(text: str) -> Any:
+    try:
+        return from_json(text)
+    except ValueError:
+        return None

@@ -1,0 +1,69 @@
+"""One of a request's answers: from its tokens to the pieces that a client gets."""
+
+from dataclasses import dataclass
+
+from worker.engine.api.chat.scanner import Parser, Part
+from worker.engine.api.grammar import Guide
+from worker.engine.api.schema.generation import GenerationBody
+from worker.engine.api.text import Detokenizer, StopStrings, Tokenizer
+from worker.engine.messages import Token
+from worker.engine.scheduler.request import Request
+
+
+@dataclass(frozen=True)
+class Piece:
+    """More of a choice, with the tokens since its last piece. The last one has a finish reason."""
+
+    index: int
+    parts: list[Part]
+    tokens: list[Token]
+    finish_reason: str | None
+    reasoning_tokens: int = 0
+
+
+class Choice:
+    def __init__(
+        self,
+        index: int,
+        request: Request,
+        body: GenerationBody,
+        tokenizer: Tokenizer,
+        parser: Parser,
+        unspoken: frozenset[int],
+    ) -> None:
+        self.index = index
+        self.request = request
+        self.finish_reason: str | None = None
+        self.num_tokens = 0
+        self._parser = parser
+        self._unspoken = unspoken | request.end_tokens
+        self._detokenizer = Detokenizer(tokenizer, request.prompt)
+        self._stops = StopStrings(body.stop, body.include_stop_str_in_output)
+        self._unsent: list[Token] = []
+        self._unsent_reasoning = 0
+
+    def add(self, tokens: list[Token]) -> Piece | None:
+        """Tokens that give no text yet wait for the next piece."""
+        parts = [part for token in tokens if not self.finish_reason for part in self._read(token)]
+        if not (parts or self.finish_reason):
+            return None
+        piece = Piece(self.index, parts, self._unsent, self.finish_reason, self._unsent_reasoning)
+        self._unsent, self._unsent_reasoning = [], 0
+        return piece
+
+    def _read(self, token: Token) -> list[Part]:
+        request, scanner = self.request, self._parser.scanner
+        self.num_tokens += 1
+        self._unsent.append(token)
+        reason: str | None = request.finish_reason if self.num_tokens == request.num_generated else None
+        if reason and isinstance(request.guide, Guide):
+            request.guide.check()
+        text = self._detokenizer.add([] if token.id in self._unspoken else [token.id], bool(reason))
+        text = self._stops.add(text, bool(reason), may_stop=self.num_tokens >= request.min_tokens)
+        was_reasoning = scanner.is_reasoning
+        parts = self._parser.add(text, is_last=bool(reason) or self._stops.found)
+        self._unsent_reasoning += was_reasoning or scanner.is_reasoning
+        if self._stops.found or (self._parser.is_done and not reason):
+            reason = "stop"
+        self.finish_reason = "tool_calls" if reason == "stop" and scanner.has_whole_call else reason
+        return parts

@@ -1,0 +1,45 @@
+"""Refusals and failures, in OpenAI's shape."""
+
+from typing import Any
+
+from pydantic import ValidationError
+from starlette.exceptions import HTTPException
+
+from worker.errors import InputError, SparkError
+
+Json = dict[str, Any]
+
+
+class RefusalError(InputError):
+    """Clients act on `code`, such as by shortening a conversation."""
+
+    def __init__(
+        self, message: str, param: str | None = None, code: str | None = None, status: int = 400
+    ) -> None:
+        super().__init__(message)
+        self.param, self.code, self.status = param, code, status
+
+
+def bad_field(name: str, problem: str) -> RefusalError:
+    return RefusalError(f"{name}: {problem}", name)
+
+
+def first_fault(error: ValidationError) -> RefusalError:
+    fault = error.errors()[0]
+    problem = fault["msg"].removeprefix("Value error, ")
+    return bad_field(".".join(map(str, fault["loc"])), problem) if fault["loc"] else RefusalError(problem)
+
+
+def describe(error: Exception) -> tuple[int, Json]:
+    """The status and the body."""
+    message, param, code = str(error), None, None
+    if isinstance(error, RefusalError):
+        status, param, code = error.status, error.param, error.code
+    elif isinstance(error, HTTPException):
+        status, message = error.status_code, error.detail
+    elif isinstance(error, SparkError):
+        status = 400 if isinstance(error, InputError) else 503
+    else:
+        status, message = 500, f"the engine has a bug ({type(error).__name__}: {error}); its log says where"
+    kind = "invalid_request_error" if status < 500 else "server_error"
+    return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}

@@ -1,0 +1,1 @@
+"""Request bodies. Unknown fields and nulls are ignored, as clients expect."""

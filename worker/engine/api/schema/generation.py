@@ -1,0 +1,137 @@
+"""What chats and completions have in common."""
+
+import random
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, Field, model_validator
+
+from worker.engine.messages import Sampling
+
+MOST_CHOICES = 128
+MOST_LOGPROBS = 20
+
+# To ignore one of these would give a wrong answer with no word of warning. Each says what to use instead.
+_UNSUPPORTED = {
+    "allowed_token_ids": "logit_bias",
+    "bad_words": "logit_bias",
+    "functions": "tools",
+    "guided_choice": "response_format",
+    "guided_grammar": "response_format",
+    "guided_json": "response_format",
+    "guided_regex": "response_format",
+    "prompt_logprobs": "another engine",
+    "structured_outputs": "response_format",
+    "suffix": "the model's own fill-in tokens",
+    "use_beam_search": "n",
+}
+
+StopList = Annotated[
+    list[Annotated[str, Field(max_length=1024)]],
+    Field(max_length=256),
+    BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop),
+]
+
+
+class Body(BaseModel):
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        return {name: value for name, value in fields.items() if value is not None}
+
+
+class Randomness(Body):
+    """The settings that a checkpoint may give its own defaults for."""
+
+    temperature: float = Field(1.0, ge=0, le=100)
+    top_p: float = Field(1.0, ge=0, le=1)
+    top_k: int = Field(0, ge=-1, lt=2**31)
+    min_p: float = Field(0.0, ge=0, le=1)
+    repetition_penalty: float = Field(1.0, ge=0.01, le=100)
+
+
+class StreamOptions(Body):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class NamedSchema(Body):
+    content: dict[str, Any] = Field(alias="schema")
+    strict: bool = True
+
+
+class ResponseFormat(Body):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: NamedSchema | None = None
+
+    @model_validator(mode="after")
+    def _require_schema(self) -> Self:
+        if self.type == "json_schema" and not self.json_schema:
+            raise ValueError('the type json_schema needs "json_schema": {"schema": {...}} beside it')
+        return self
+
+    @property
+    def wanted(self) -> NamedSchema | None:
+        if self.type == "json_object":
+            return NamedSchema(schema={"type": "object"})
+        return self.json_schema if self.type == "json_schema" else None
+
+
+class GenerationBody(Randomness):
+    model: str | None = None
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    n: int = Field(1, ge=1, le=MOST_CHOICES)
+    max_tokens: int | None = Field(None, ge=1)
+    max_completion_tokens: int | None = Field(None, ge=1)
+    min_tokens: int = Field(0, ge=0)
+    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
+    presence_penalty: float = Field(0.0, ge=-2, le=2)
+    frequency_penalty: float = Field(0.0, ge=-2, le=2)
+    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=1024)
+    stop: StopList = []
+    stop_token_ids: list[int] = Field([], max_length=1024)
+    include_stop_str_in_output: bool = False
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    return_token_ids: bool = False
+    response_format: ResponseFormat = ResponseFormat()
+    cache_prompt: bool = True
+    cache_salt: str = ""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unsupported(cls, fields: Any) -> Any:
+        for name, instead in _UNSUPPORTED.items():
+            if isinstance(fields, dict) and fields.get(name):
+                raise ValueError(f"the built-in engine does not support {name}; use {instead}")
+        return fields
+
+    @model_validator(mode="after")
+    def _check_lengths(self) -> Self:
+        if self.token_limit and self.min_tokens > self.token_limit:
+            raise ValueError(f"min_tokens is {self.min_tokens}, but max_tokens is {self.token_limit}")
+        return self
+
+    @property
+    def token_limit(self) -> int | None:
+        return self.max_completion_tokens or self.max_tokens
+
+    @property
+    def num_top_logprobs(self) -> int | None:
+        """None if no logprobs are wanted at all."""
+        raise NotImplementedError
+
+    def sampling(self, defaults: Randomness, choice: int) -> Sampling:
+        settings = defaults.model_dump() | self.model_dump(
+            include={*Randomness.model_fields}, exclude_unset=True
+        )
+        return Sampling(
+            **settings | {"top_k": max(0, settings["top_k"]) or None},
+            seed=random.getrandbits(63) if self.seed is None else (self.seed + choice) % 2**64,
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+            logit_bias=list(self.logit_bias.items()),
+            top_logprobs=self.num_top_logprobs,
+        )
