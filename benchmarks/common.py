@@ -7,8 +7,11 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TypeVar
 
 from worker.store.cache import cache_root
+
+K = TypeVar("K")
 
 
 @contextmanager
@@ -21,7 +24,7 @@ def scratch_state() -> Iterator[Path]:
         yield Path(folder)
 
 
-async def medians(measures: Mapping[str, Callable[[], Awaitable[float]]], rounds: int) -> dict[str, float]:
+async def medians(measures: Mapping[K, Callable[[], Awaitable[float]]], rounds: int) -> dict[K, float]:
     """Takes turns, so that a change in the machine's speed reaches all alike. The first round warms up."""
     results = defaultdict(list)
     for _ in range(rounds + 1):

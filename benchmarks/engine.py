@@ -2,12 +2,8 @@
 
 import argparse
 import asyncio
-import os
-import random
 import sys
 import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any
 
@@ -16,34 +12,12 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from benchmarks.common import check, medians, scratch_state
+from benchmarks.launches import prompt, serving
 from sparkconsole.client import Speed
 from sparkconsole.cluster.cluster import Cluster
-from sparkconsole.layout.memory import choose_to_start
-from worker.ports import free_port
 
 PROMPT_TOKENS = 512
 DECODE_TOKENS = 64
-
-
-def prompt(length: int) -> list[int]:
-    """Different each time, so that no cache can answer it."""
-    return [random.randrange(100, 10_000) for _ in range(length)]
-
-
-@asynccontextmanager
-async def serving(model: str, workers: int) -> AsyncIterator[Cluster]:
-    overrides = [f"model={model}", f"parallel.pp={workers}", f"serve.port={free_port('127.0.0.1')}"]
-    os.environ["XDG_STATE_HOME"] += f"-{workers}"  # A node runs one launch, so each gets nodes of its own.
-    async with Cluster(
-        choose_to_start("local", [*overrides, "dtype=bfloat16", "runtime.device=cpu"])
-    ) as cluster:
-        state = os.environ["XDG_STATE_HOME"]
-        await cluster.up()
-        try:
-            yield cluster
-        finally:
-            os.environ["XDG_STATE_HOME"] = state
-            await cluster.down()
 
 
 async def ours(cluster: Cluster, prompt_tokens: int, new_tokens: int) -> float:
@@ -82,7 +56,7 @@ async def largest_rank_bytes(cluster: Cluster) -> int:
 
 
 async def main(name: str, rounds: int) -> bool:
-    async with serving(name, workers=1) as one, serving(name, workers=2) as two:
+    async with serving(name) as one, serving(name, "parallel.pp=2") as two:
         held = await largest_rank_bytes(two)
         model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
         weights = sum(parameter.nbytes for parameter in model.parameters())

@@ -7,7 +7,8 @@ import time
 from functools import partial
 
 from benchmarks.common import check, medians, scratch_state
-from benchmarks.engine import DECODE_TOKENS, PROMPT_TOKENS, ours, serving
+from benchmarks.engine import DECODE_TOKENS, PROMPT_TOKENS, ours
+from benchmarks.launches import serving
 from sparkconsole.layout.memory import choose_to_start
 from sparkconsole.plan.planner import make_plan
 from sparkconsole.plan.report import as_json
@@ -18,7 +19,7 @@ ROUNDS = 5
 
 
 async def errors(model: str, workers: int) -> list[bool]:
-    async with serving(model, workers) as cluster:
+    async with serving(model, f"parallel.pp={workers}") as cluster:
         forecast = make_plan(cluster.choice, Load(depth=DECODE_TOKENS // 2)).forecast
         runs = {
             "decode": partial(ours, cluster, 1, DECODE_TOKENS),

@@ -1,0 +1,30 @@
+"""The built-in engine on this machine's CPU, started as a user starts it."""
+
+import os
+import random
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from sparkconsole.cluster.cluster import Cluster
+from sparkconsole.layout.memory import choose_to_start
+from worker.ports import free_port
+
+
+def prompt(length: int) -> list[int]:
+    """Different each time, so that no cache can answer it."""
+    return [random.randrange(100, 10_000) for _ in range(length)]
+
+
+@asynccontextmanager
+async def serving(model: str, *overrides: str) -> AsyncIterator[Cluster]:
+    port = free_port("127.0.0.1")
+    usual = [f"model={model}", f"serve.port={port}", "parallel.pp=1", "dtype=bfloat16", "runtime.device=cpu"]
+    os.environ["XDG_STATE_HOME"] += f"-{port}"  # A node runs one launch, so each gets nodes of its own.
+    async with Cluster(choose_to_start("local", [*usual, *overrides])) as cluster:
+        state = os.environ["XDG_STATE_HOME"]
+        await cluster.up()
+        try:
+            yield cluster
+        finally:
+            os.environ["XDG_STATE_HOME"] = state
+            await cluster.down()
