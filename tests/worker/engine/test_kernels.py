@@ -17,7 +17,7 @@ from worker.engine.messages import Chunk
 CPU = torch.device("cpu")
 TARGETS = {"this CPU": build.THIS_CPU}
 if platform.machine() == "x86_64" and torch.cpu._is_avx2_supported():
-    TARGETS |= {"AVX2": ["-mavx2", "-mfma"], "portable": []}
+    TARGETS |= {"AVX2": ["-mavx2", "-mfma"], "portable": [], "no BF16": [*build.THIS_CPU, "-mno-avx512bf16"]}
 
 
 @pytest.fixture(scope="module", params=[*TARGETS, "long prompts on torch"])

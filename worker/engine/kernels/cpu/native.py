@@ -15,6 +15,7 @@ from worker.engine.kernels.reference import Inlet, Kernels
 
 # Past this many tokens, torch's blocked kernels overtake the ones written for decoding.
 FEW_ROWS = 16
+FEW_ROWS_OF_PAIRS = 96  # for products, where ours have bfloat16 instructions too
 MOST_STACK_VALUES = 2**19
 
 _POINTER, _INTEGER = [ctypes.c_void_p], [ctypes.c_int64]
@@ -45,6 +46,7 @@ class NativeKernels(Kernels):
             getattr(self._library, function).argtypes = parameters
         self._library.instructions.restype = ctypes.c_char_p
         self.name = f"native {self._library.instructions().decode()}"
+        self._few_rows = FEW_ROWS_OF_PAIRS if self.name.endswith("BF16") else FEW_ROWS
         self.is_threaded = bool(self._library.is_threaded())
         self._torch_is_fast = (
             _has_bfloat16_products() if torch_multiplies_bfloat16 is None else torch_multiplies_bfloat16
@@ -57,7 +59,7 @@ class NativeKernels(Kernels):
 
     def linear(self, x: Tensor, packed: Tensor) -> Tensor:
         rows, width = x.shape
-        if rows > FEW_ROWS and self._torch_is_fast:
+        if rows > self._few_rows and self._torch_is_fast:
             return F.linear(x, packed)
         outputs = packed.shape[0]
         out = x.new_empty(rows, outputs)
@@ -88,7 +90,7 @@ class NativeKernels(Kernels):
         return queries
 
     def attend(self, queries: Tensor, cache: Tensor, batch: Batch) -> Tensor:
-        if all(span.count <= FEW_ROWS for span in batch.spans):
+        if _has_few_rows_each(batch):
             return self._attend_paged(queries, cache, batch.page_table, batch.owners, batch.positions)
         for_torch = queries if self._torch_is_fast else queries.float()
         parts = []
@@ -103,7 +105,7 @@ class NativeKernels(Kernels):
         return torch.cat(parts)
 
     def mlp_block(self, x: Tensor, residual: Tensor, gate_and_up: Inlet, down: Tensor) -> Tensor:
-        if not _fits_one_call(x, gate_and_up):
+        if not self._fits_one_call(x, gate_and_up):
             return super().mlp_block(x, residual, gate_and_up, down)
         out = torch.empty_like(x)
         tensors = _pointers(out, x, residual, gate_and_up.norm_weight, gate_and_up.packed, down)
@@ -121,7 +123,7 @@ class NativeKernels(Kernels):
         cache: Tensor,
         batch: Batch,
     ) -> Tensor:
-        if not _fits_one_call(x, qkv):
+        if not (self._fits_one_call(x, qkv) and _has_few_rows_each(batch)):
             return super().attention_block(x, residual, qkv, output, rotation, cache, batch)
         _, _, num_kv_heads, _, head_dim = cache.shape
         out = torch.empty_like(x)
@@ -131,6 +133,10 @@ class NativeKernels(Kernels):
         if not self._library.attention_block(*tensors, *_cache_arguments(cache), *indices, *sizes, qkv.eps):
             raise MemoryError
         return out
+
+    def _fits_one_call(self, x: Tensor, inlet: Inlet) -> bool:
+        rows, outputs = x.shape[0], inlet.packed.shape[0]
+        return inlet.bias is None and rows <= self._few_rows and rows * outputs <= MOST_STACK_VALUES
 
     def _attend_paged(
         self, queries: Tensor, cache: Tensor, page_table: Tensor, owners: Tensor, positions: Tensor
@@ -143,12 +149,8 @@ class NativeKernels(Kernels):
         return out
 
 
-def _fits_one_call(x: Tensor, inlet: Inlet) -> bool:
-    return (
-        inlet.bias is None
-        and x.shape[0] <= FEW_ROWS
-        and x.shape[0] * inlet.packed.shape[0] <= MOST_STACK_VALUES
-    )
+def _has_few_rows_each(batch: Batch) -> bool:
+    return all(span.count <= FEW_ROWS for span in batch.spans)
 
 
 def _pointers(*tensors: Tensor) -> Iterator[int]:

@@ -4,7 +4,13 @@
 
 #if defined(__AVX512F__)
 #include <immintrin.h>
+// The Xeons that have AMX take longer over one product of pairs than over the two that it replaces.
+#if defined(__AVX512BF16__) && !defined(__AMX_BF16__)
+#define MULTIPLIES_PAIRS
+#define INSTRUCTIONS "AVX-512 BF16"
+#else
 #define INSTRUCTIONS "AVX-512"
+#endif
 enum { LANES = 16, TILE_OUTPUTS = 4, TILE_ROWS = 6 };
 #elif defined(__AVX2__)
 #include <immintrin.h>
@@ -43,6 +49,20 @@ INLINE float sum_lanes(floats v) {
     return vaddvq_f32((float32x4_t)v);
 #else
     return (v[0] + v[1]) + (v[2] + v[3]);
+#endif
+}
+
+// `v` has TILE_OUTPUTS vectors, and the first `count` matter. With AVX-512 they share the steps of their sums.
+INLINE void sum_each(float *totals, const floats *v, const int count) {
+#if defined(__AVX512F__)
+    __m512 ab = _mm512_unpacklo_ps(v[0], v[1]) + _mm512_unpackhi_ps(v[0], v[1]);
+    __m512 cd = _mm512_unpacklo_ps(v[2], v[3]) + _mm512_unpackhi_ps(v[2], v[3]);
+    __m512 all = _mm512_shuffle_ps(ab, cd, 0x44) + _mm512_shuffle_ps(ab, cd, 0xee);
+    all += _mm512_shuffle_f32x4(all, all, 0x4e);
+    _mm_storeu_ps(totals, _mm512_castps512_ps128(all) + _mm512_extractf32x4_ps(all, 1));
+#else
+#pragma GCC unroll 8
+    for (int o = 0; o < count; o++) totals[o] = sum_lanes(v[o]);
 #endif
 }
 
