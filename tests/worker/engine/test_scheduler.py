@@ -157,6 +157,15 @@ def test_streams_are_spread_over_the_steps_in_flight():
     assert {len(step.chunks) for step in rig.finish()[1:]} == {3}
 
 
+def test_beside_streams_a_pipeline_takes_a_prompt_at_a_steady_rate():
+    rig = Rig(depth=2)
+    rig.add([1], 40)
+    rig.advance()
+    rig.add(range(48))
+    sizes = [len(chunk.tokens) for step in rig.finish() for chunk in step.chunks]
+    assert [size for size in sizes if size > 1] == [8] * 6
+
+
 def test_the_next_turn_reuses_the_prompt_and_the_answer():
     rig = Rig()
     first = rig.add(range(40), 30)

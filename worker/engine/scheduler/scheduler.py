@@ -15,6 +15,8 @@ from worker.engine.messages import PAGE_TOKENS, Chunk, Sampled, Step, Token
 from worker.engine.scheduler.pages import PagePool, pages_for
 from worker.engine.scheduler.request import Request
 
+STEPS_FOR_A_BACKLOG = 8
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -99,7 +101,7 @@ class Scheduler:
     def _prompt_chunks(self, budget: int) -> Iterator[tuple[Request, Chunk]]:
         prompts = [request for request in self.running if request.num_unscheduled and not request.is_decoding]
         if any(request.is_decoding for request in self.running):
-            budget = min(budget, self.limits.prompt_tokens_beside_streams)
+            budget = min(budget, self._pace_beside_streams(prompts))
         # By turns the oldest and the shortest go first, so that neither kind waits for all of the other.
         if self._num_steps % 2:
             prompts.sort(key=lambda request: request.num_unscheduled)
@@ -110,6 +112,14 @@ class Scheduler:
             count = min(request.num_unscheduled, budget)
             budget -= count
             yield request, self._take_chunk(request, count)
+
+    def _pace_beside_streams(self, prompts: list[Request]) -> int:
+        """A large step leaves the other stages idle, so a pipeline takes its prompts at a steady rate."""
+        most = self.limits.prompt_tokens_beside_streams
+        if self.limits.steps_in_flight == 1:
+            return most
+        backlog = sum(request.num_unscheduled for request in prompts)
+        return min(most, math.ceil(max(backlog, most) / STEPS_FOR_A_BACKLOG))
 
     def _grow_running(self) -> None:
         """Finds pages for new tokens, oldest request first, at the cost of the youngest."""
