@@ -12,7 +12,7 @@ from worker.ports import free_port
 
 def prompt(length: int) -> list[int]:
     """Different each time, so that no cache can answer it."""
-    return [random.randrange(100, 10_000) for _ in range(length)]
+    return [random.randrange(20, 256) for _ in range(length)]
 
 
 @asynccontextmanager

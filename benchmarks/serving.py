@@ -12,29 +12,40 @@ from benchmarks.launches import prompt, serving
 from sparkconsole.client import Client, Speed
 
 PREFIX_TOKENS = 2000
-LOAD_STREAMS = 32
+LOAD_STREAMS = 64
 
 
-async def complete(client: Client, tokens: list[int], new_tokens: int) -> Speed:
+async def complete(client: Client, tokens: list[int], new_tokens: int, speed: Speed | None = None) -> Speed:
     body = {"prompt": tokens, "max_tokens": new_tokens, "temperature": 0, "ignore_eos": True}
-    speed = Speed()
+    speed = speed or Speed()
     async for _ in client.stream("/completions", body, speed):
         pass
     assert speed.tokens == new_tokens
     return speed
 
 
-async def throughput(client: Client, streams: int, requests: list[tuple[int, int]]) -> float:
-    """New tokens a second, from the first request's start to the last one's end."""
+async def throughput(client: Client, streams: int) -> float:
+    """New tokens a second, from the requests' start to the last one's end."""
+    started = time.perf_counter()
+    speeds = await asyncio.gather(*(complete(client, prompt(8), 64) for _ in range(streams)))
+    return sum(speed.tokens for speed in speeds) / (time.perf_counter() - started)
+
+
+async def sustained(client: Client, streams: int, requests: list[tuple[int, int]]) -> float:
+    """New tokens a second while every stream is busy: after the first wave, and before the last drains."""
     queue = iter(requests)
+    speeds: list[Speed] = []
+    marks: list[tuple[float, int]] = []
 
     async def stream() -> None:
         for prompt_tokens, new_tokens in queue:
-            await complete(client, prompt(prompt_tokens), new_tokens)
+            marks.append((time.perf_counter(), sum(speed.tokens for speed in speeds)))
+            speeds.append(Speed())
+            await complete(client, prompt(prompt_tokens), new_tokens, speeds[-1])
 
-    started = time.perf_counter()
     await asyncio.gather(*(stream() for _ in range(streams)))
-    return sum(new_tokens for _, new_tokens in requests) / (time.perf_counter() - started)
+    (start, before), (end, after) = marks[streams * 3 // 2], marks[-1]
+    return (after - before) / (end - start)
 
 
 async def batching_and_reuse(model: str, rounds: int) -> list[bool]:
@@ -45,9 +56,9 @@ async def batching_and_reuse(model: str, rounds: int) -> list[bool]:
             prefix[:] = prompt(PREFIX_TOKENS)
         return (await complete(client, prefix + prompt(16), 1)).first_token_s or 0
 
-    async with serving(model) as cluster:
+    async with serving(model, "serve.max_requests=16") as cluster:
         client = await cluster.client()
-        speed = await medians({n: partial(throughput, client, n, [(8, 64)] * n) for n in (1, 16)}, rounds)
+        speed = await medians({n: partial(throughput, client, n) for n in (1, 16)}, rounds)
         wait = await medians({again: partial(first_token_s, again) for again in (False, True)}, rounds)
     print(f"one stream {speed[1]:.1f} tokens/s, 16 streams {speed[16]:.1f}")
     print(f"first token after {wait[False]:.2f} s, and {wait[True]:.3f} s with the prefix repeated")
@@ -59,12 +70,12 @@ async def batching_and_reuse(model: str, rounds: int) -> list[bool]:
 
 async def pipelining(model: str, rounds: int) -> list[bool]:
     draw = random.Random(0)
-    load = [(draw.randint(8, 64), draw.randint(8, 48)) for _ in range(2 * LOAD_STREAMS)]
+    load = [(draw.randint(8, 64), draw.randint(8, 48)) for _ in range(3 * LOAD_STREAMS)]
     settings = ["runtime.threads=1", f"serve.max_requests={LOAD_STREAMS}"]
     async with serving(model, *settings) as one, serving(model, *settings, "parallel.pp=2") as two:
         clients = {1: await one.client(), 2: await two.client()}
         speed = await medians(
-            {n: partial(throughput, client, LOAD_STREAMS, load) for n, client in clients.items()}, rounds
+            {n: partial(sustained, client, LOAD_STREAMS, load) for n, client in clients.items()}, rounds
         )
     print(f"with one core each, one stage {speed[1]:.1f} tokens/s, two stages {speed[2]:.1f}")
     return [check("two stages / one, under load", speed[2] / speed[1], at_least=1.6)]

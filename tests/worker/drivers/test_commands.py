@@ -113,6 +113,10 @@ def test_a_flag_in_the_arguments_becomes_its_key_and_gives_way_to_set(sandbox):
     assert "auto" not in head.argv
 
 
+def test_the_built_in_engine_takes_other_engines_name_for_fp8(sandbox):
+    assert "--kv-dtype=fp8" in dry_run(sandbox, "builtin", "kv_dtype=fp8_e4m3")[0].argv
+
+
 @pytest.mark.parametrize(
     ("engine", "overrides", "message"),
     [
@@ -130,6 +134,7 @@ def test_a_flag_in_the_arguments_becomes_its_key_and_gives_way_to_set(sandbox):
         ("sglang", ["runtime.ray=true"], "runtime.ray: not supported by SGLang"),
         ("llama.cpp", [], "across nodes, use parallel.pp"),
         ("llama.cpp", ["kv_dtype=fp8"], "has no fp8 cache"),
+        ("builtin", ["kv_dtype=q4_0"], "has no q4_0 cache"),
         ("ktransformers", [], "one machine"),
         ("ktransformers", ["parallel.tp=1", "quantization=q4_k_m"], "runtime.expert_weights"),
     ],
