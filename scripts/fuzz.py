@@ -93,7 +93,7 @@ def events(data: bytes) -> None:
 
     async def read() -> None:
         async for event in client._events(chunks()):
-            client._checked(event, speed)
+            speed.add(client._checked(event))
 
     with suppress(SparkError):
         LOOP.run_until_complete(read())

@@ -1,21 +1,39 @@
 """A streaming client for any OpenAI-compatible endpoint."""
 
+import asyncio
 import json
+import ssl
 import time
 from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import suppress
+from contextlib import aclosing, asynccontextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from sparkconsole.units import number
 from worker.errors import InputError, SparkError
 
+if TYPE_CHECKING:
+    import aiohttp
+
 CONNECT_TIMEOUT_S = 10
+ASK_TIMEOUT_S = 60
+# Servers drop an idle connection after five seconds, and a request that is sent just then is lost.
+KEEP_ALIVE_S = 2
 LONGEST_EVENT_BYTES = 16 * 2**20
 
 
 class InterruptedAnswerError(SparkError):
     """The server went away, or said that it could not go on."""
+
+
+class RefusedError(SparkError):
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class BadRequestError(RefusedError, InputError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -32,6 +50,15 @@ class Delta:
     tool_call: ToolCallPart | None = None  # the text is then a piece of its arguments
 
 
+class Event(NamedTuple):
+    deltas: list[Delta]
+    has_choice: bool
+    tokens: int  # of which it carries the ids
+    finish_reason: str | None
+    prompt_tokens: int  # this and the next are 0 unless the server says
+    completion_tokens: int
+
+
 @dataclass
 class Speed:
     """Filled in while an answer streams."""
@@ -42,6 +69,14 @@ class Speed:
     prompt_tokens: int | None = None
     tokens: int = 0
     finish_reason: str | None = None
+
+    def add(self, event: Event) -> None:
+        self.finish_reason = event.finish_reason or self.finish_reason
+        if event.deltas or (event.has_choice and self.finish_reason):
+            self.last_at = time.perf_counter()
+            self.first_at = self.first_at or self.last_at
+        self.tokens = event.completion_tokens or self.tokens + bool(event.deltas)
+        self.prompt_tokens = event.prompt_tokens or self.prompt_tokens
 
     @property
     def first_token_s(self) -> float | None:
@@ -70,36 +105,87 @@ class Client:
         return self.stream("/chat/completions", {"messages": messages, **settings}, speed)
 
     async def stream(self, route: str, body: dict[str, Any], speed: Speed) -> AsyncGenerator[Delta]:
-        import httpx  # Slow to import, and the console's first frame does without.
-
         body = {name: value for name, value in body.items() if value is not None}
-        body |= {"model": self.model, "stream": True, "stream_options": {"include_usage": True}}
-        headers = {"Content-Type": "application/json"}
-        if self.api_key:
-            headers["Authorization"] = f"Bearer {self.api_key}"
-        # A long prompt may take many minutes to its first token. If the engine dies, its connection does too.
-        timeout = httpx.Timeout(CONNECT_TIMEOUT_S, read=None)
-        # Loading the certificates takes a tenth of a second.
-        verify = self.base_url.startswith("https:")
-        try:
-            # Proxy settings are for the internet, and would swallow a request to loopback or the LAN.
-            async with httpx.AsyncClient(timeout=timeout, verify=verify, trust_env=False) as http:
-                speed.sent_at = time.perf_counter()
-                request = http.stream(
-                    "POST", self.base_url + route, content=json.dumps(body), headers=headers
-                )
-                async with request as response:
-                    if response.is_error:
-                        raise _refusal(response.status_code, await _start_of(response.aiter_bytes()))
-                    async for event in _events(response.aiter_bytes()):
-                        for delta in _checked(event, speed):
-                            yield delta
-        except httpx.HTTPError as error:
-            raise InterruptedAnswerError(
-                f"lost the connection to the engine ({error or 'closed'})"
-            ) from error
-        if not speed.finish_reason:
+        body["stream_options"] = {"include_usage": True}
+        async with self.connected() as connection, aclosing(connection.events(route, body)) as events:
+            speed.sent_at = time.perf_counter()
+            async for event in events:
+                speed.add(event)
+                for delta in event.deltas:
+                    yield delta
+
+    @asynccontextmanager
+    async def connected(self, patience_s: float | None = None) -> AsyncIterator["Connection"]:
+        """By default it waits for ever: a long prompt takes minutes, and a dead engine hangs up.
+
+        It ignores proxy settings, which are for the internet and would swallow a request to the LAN.
+        """
+        import aiohttp  # Slow to import, and the console's first frame does without.
+
+        headers = {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
+        async with aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE_S, ssl=self._certificates()),
+            timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_TIMEOUT_S, sock_read=patience_s),
+            headers=headers | {"Accept-Encoding": "identity"},  # A compressor would hold tokens back.
+        ) as session:
+            yield Connection(self, session, patience_s)
+
+    def _certificates(self) -> ssl.SSLContext | bool:
+        """The same that the hub is checked with; a Mac's Python may have none of its own."""
+        if not self.base_url.startswith("https:"):
+            return True
+        import httpx
+
+        return httpx.create_ssl_context()
+
+
+@dataclass(frozen=True)
+class Connection:
+    """For any number of requests at once."""
+
+    client: Client
+    session: "aiohttp.ClientSession"
+    patience_s: float | None
+
+    async def events(self, route: str, body: dict[str, Any]) -> AsyncGenerator[Event]:
+        is_complete = False
+        async with self._response(route, {"model": self.client.model, "stream": True, **body}) as chunks:
+            async for data in _events(chunks):
+                if data == b"[DONE]":
+                    is_complete = True
+                else:
+                    yield (event := _checked(data))
+                    is_complete |= bool(event.finish_reason)
+        if not is_complete:
             raise InterruptedAnswerError("the engine closed the stream before the answer was complete")
+
+    async def ask(self, route: str, body: dict[str, Any] | None = None) -> Any:
+        """A route that starts with `/..` is beside `/v1`."""
+        try:
+            async with asyncio.timeout(ASK_TIMEOUT_S), self._response(route, body) as chunks:
+                return json.loads(await _start_of(chunks))
+        except (TimeoutError, ValueError, RecursionError) as error:
+            raise SparkError(f"the server's {route.removeprefix('/..')} did not answer in JSON") from error
+
+    @asynccontextmanager
+    async def _response(self, route: str, body: dict[str, Any] | None) -> AsyncIterator[AsyncIterator[bytes]]:
+        import aiohttp
+
+        method, url = "GET" if body is None else "POST", self.client.base_url + route
+        try:
+            async with self.session.request(method, url, json=body, allow_redirects=False) as response:
+                if response.status >= 300:
+                    raise _refusal(response.status, await _start_of(response.content.iter_any()))
+                yield response.content.iter_any()
+        except aiohttp.SocketTimeoutError as error:
+            raise InterruptedAnswerError(f"the engine sent nothing for {self.patience_s:g} s") from error
+        except aiohttp.ClientError as error:
+            cause = "closed" if isinstance(error, aiohttp.ClientPayloadError) else error
+            raise InterruptedAnswerError(f"lost the connection to the engine ({cause})") from error
+
+
+def refused_with(error: SparkError) -> int | None:
+    return error.status if isinstance(error, RefusedError) else None
 
 
 async def _events(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
@@ -109,7 +195,10 @@ async def _events(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
         *ends, start = chunk.split(b"\n")
         for end in ends:
             line += end
-            if line.startswith(b"data:") and (data := bytes(line[5:].strip())) not in (b"", b"[DONE]"):
+            # llama.cpp has sent its errors in a field of their own.
+            if line.startswith(b"error:"):
+                yield b'{"error": %b}' % bytes(line[6:])
+            elif line.startswith(b"data:") and (data := bytes(line[5:].strip())):
                 yield data
             line.clear()
         line += start
@@ -117,21 +206,21 @@ async def _events(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
             raise SparkError(f"the server sent a line of more than {LONGEST_EVENT_BYTES // 2**20} MiB")
 
 
-def _checked(data: bytes, speed: Speed) -> list[Delta]:
-    event = None
+def _checked(data: bytes) -> Event:
+    content = None
     with suppress(AttributeError, TypeError, ValueError, OverflowError, RecursionError):
-        deltas = _read_event(event := json.loads(data), speed)
-        if all(isinstance(delta.text, str) for delta in deltas):
-            return deltas
-    expected = "in the OpenAI format" if isinstance(event, dict) else "a JSON object"
+        event = _read_event(content := json.loads(data))
+        if all(isinstance(delta.text, str) for delta in event.deltas):
+            return event
+    expected = "in the OpenAI format" if isinstance(content, dict) else "a JSON object"
     raise SparkError(f"the server sent an event that is not {expected}: {data[:120]!r}")
 
 
-def _read_event(event: dict[str, Any], speed: Speed) -> list[Delta]:
-    if event.get("error"):
-        raise InterruptedAnswerError(_message(event))
-    deltas = []
-    for choice in event.get("choices") or []:
+def _read_event(content: dict[str, Any]) -> Event:
+    if content.get("error") or content.get("object") == "error":
+        raise InterruptedAnswerError(_message(content))
+    deltas, tokens, finish_reason = [], 0, None
+    for choice in (choices := content.get("choices") or []):
         delta = choice.get("delta") or {}
         if reasoning := delta.get("reasoning") or delta.get("reasoning_content"):
             deltas.append(Delta(reasoning, is_reasoning=True))
@@ -143,19 +232,17 @@ def _read_event(event: dict[str, Any], speed: Speed) -> list[Delta]:
                 _count(call.get("index")), str(call.get("id") or ""), str(function.get("name") or "")
             )
             deltas.append(Delta(function.get("arguments") or "", tool_call=part))
-        speed.finish_reason = choice.get("finish_reason") or speed.finish_reason
-    if deltas or (event.get("choices") and speed.finish_reason):
-        speed.last_at = time.perf_counter()
-        speed.first_at = speed.first_at or speed.last_at
-        speed.tokens += bool(deltas)
-    if usage := event.get("usage"):
-        speed.tokens = _count(usage.get("completion_tokens")) or speed.tokens
-        speed.prompt_tokens = _count(usage.get("prompt_tokens")) or None
-    return deltas
+        tokens += len(choice.get("token_ids") or ())
+        finish_reason = choice.get("finish_reason") or finish_reason
+    if finish_reason in ("abort", "error"):
+        raise InterruptedAnswerError(f"the engine gave the answer up ({finish_reason})")
+    usage = content.get("usage") or {}
+    counts = _count(usage.get("prompt_tokens")), _count(usage.get("completion_tokens"))
+    return Event(deltas, bool(choices), tokens, finish_reason, *counts)
 
 
 def _count(value: Any) -> int:
-    if not 0 <= (count := int(value or 0)) < 2**63:
+    if not 0 <= (count := int(value or 0)) < 2**26:
         raise ValueError(count)
     return count
 
@@ -174,7 +261,7 @@ def _refusal(status: int, content: bytes) -> SparkError:
         message = _message(json.loads(content))
     except (ValueError, AttributeError, RecursionError):
         message = f"the server answered {status}: {content[:200].decode(errors='replace')}"
-    return InputError(message) if status in (400, 413, 422) else SparkError(message)
+    return (BadRequestError if status in (400, 413, 422) else RefusedError)(message, status)
 
 
 def _message(body: dict[str, Any]) -> str:

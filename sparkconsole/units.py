@@ -55,7 +55,8 @@ def ago(moment: float | None) -> str:
 
 def progress_detail(progress: Progress) -> str:
     if progress.total_bytes is None or progress.done_bytes is None:
-        return "" if progress.fraction is None else f"{progress.fraction:.0%}"
+        left = "" if progress.left_s is None else f" · {duration(progress.left_s)} left"
+        return "" if progress.fraction is None else f"{progress.fraction:.0%}{left}"
     detail = f"{scaled(progress.done_bytes, 'B')} of {scaled(progress.total_bytes, 'B')}"
     if rate := progress.bytes_per_s:
         detail += (

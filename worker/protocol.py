@@ -241,6 +241,7 @@ class Progress(Message):
     done_bytes: int | None = None
     total_bytes: int | None = None
     bytes_per_s: float | None = None
+    left_s: float | None = None
 
 
 class Failure(Message):

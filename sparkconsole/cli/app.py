@@ -5,6 +5,8 @@ from typing import Annotated, Literal
 
 import typer
 
+from sparkconsole.cli import bench_grammar
+from sparkconsole.cli.options import ApiKey, Hosts, Json, LayoutName, Reset, Settings, Yes, overrides_of
 from worker.errors import InputError
 
 app = typer.Typer(
@@ -14,28 +16,6 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["--help", "-h"]},
 )
-
-LayoutName = Annotated[
-    str | None,
-    typer.Argument(
-        metavar="[LAYOUT]", help="A path or a name. Left out: the one that is running, or was last."
-    ),
-]
-Settings = Annotated[
-    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a key of the layout.")
-]
-Hosts = Annotated[str | None, typer.Option(metavar="A,B", help="Use these hosts.")]
-Reset = Annotated[bool, typer.Option("--reset", help="Drop the overrides that an earlier `up` remembered.")]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-Yes = Annotated[
-    bool, typer.Option("--yes", "-y", help="Answer confirmations with yes. Never trusts a host key.")
-]
-
-
-def _overrides(settings: list[str] | None, hosts: str | None, reset: bool = False) -> list[str] | None:
-    """None stands for the remembered ones."""
-    overrides = [*([f"cluster.hosts={hosts}"] if hosts is not None else []), *(settings or [])]
-    return overrides if overrides or reset else None
 
 
 def _print_version(wanted: bool) -> None:
@@ -69,7 +49,7 @@ def console(
     """Open the console. With no terminal: start, print one answer and stop."""
     from sparkconsole.cli import console
 
-    console.open_console(layout, _overrides(settings, hosts, reset), read_only)
+    console.open_console(layout, overrides_of(settings, hosts, reset), read_only)
 
 
 @app.command()
@@ -94,9 +74,9 @@ def up(
     from sparkconsole.cli import lifecycle
 
     if dry_run:
-        lifecycle.dry_run(layout, _overrides(settings, hosts, reset), as_json, last_good)
+        lifecycle.dry_run(layout, overrides_of(settings, hosts, reset), as_json, last_good)
     else:
-        lifecycle.up(layout, _overrides(settings, hosts, reset), as_json, yes, last_good, force)
+        lifecycle.up(layout, overrides_of(settings, hosts, reset), as_json, yes, last_good, force)
 
 
 @app.command()
@@ -104,7 +84,7 @@ def down(layout: LayoutName = None, settings: Settings = None, hosts: Hosts = No
     """Stop a layout, and confirm it on every node."""
     from sparkconsole.cli import lifecycle
 
-    lifecycle.down(layout, _overrides(settings, hosts))
+    lifecycle.down(layout, overrides_of(settings, hosts))
 
 
 @app.command()
@@ -114,7 +94,7 @@ def status(
     """Print one reading."""
     from sparkconsole.cli import observing
 
-    observing.status(layout, _overrides(settings, hosts), as_json)
+    observing.status(layout, overrides_of(settings, hosts), as_json)
 
 
 @app.command()
@@ -133,7 +113,7 @@ def chat(
     """Stream one answer to stdout, and its speed to stderr."""
     from sparkconsole.cli import chat
 
-    chat.chat(layout, _overrides(settings, hosts), prompt, temperature, max_tokens)
+    chat.chat(layout, overrides_of(settings, hosts), prompt, temperature, max_tokens)
 
 
 @app.command()
@@ -147,7 +127,7 @@ def logs(
     """Print the engine's and the agents' logs."""
     from sparkconsole.cli import observing
 
-    observing.logs(layout, _overrides(settings, hosts), node, follow)
+    observing.logs(layout, overrides_of(settings, hosts), node, follow)
 
 
 @app.command()
@@ -180,9 +160,7 @@ def watch(
     hosts: Annotated[
         str | None, typer.Option(metavar="A,B", help="Also read power, links and memory on these hosts.")
     ] = None,
-    api_key: Annotated[
-        str | None, typer.Option(envvar="SPARKCONSOLE_API_KEY", metavar="KEY", help="The server's key.")
-    ] = None,
+    api_key: ApiKey = None,
     model: Annotated[str | None, typer.Option(metavar="NAME", help="Chat with this of its models.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one reading as JSON.")] = False,
 ) -> None:
@@ -265,7 +243,7 @@ def plan(
     from sparkconsole.plan.speed import Load
 
     load = Load(depth, concurrency, tokens_per_step)
-    planning.plan(layout, _overrides(settings, hosts, reset), load, goal, as_json)
+    planning.plan(layout, overrides_of(settings, hosts, reset), load, goal, as_json)
 
 
 @app.command()
@@ -288,7 +266,7 @@ def doctor(
     """Check a layout's nodes and fabric. Each finding has its evidence and a fix."""
     from sparkconsole.cli import doctoring
 
-    doctoring.doctor(layout, _overrides(settings, hosts), active, bundle, output, as_json, yes)
+    doctoring.doctor(layout, overrides_of(settings, hosts), active, bundle, output, as_json, yes)
 
 
 @app.command()
@@ -303,8 +281,11 @@ def demo(
     """Play a run that is simulated from the plan. It needs no hardware and no download."""
     from sparkconsole.cli import planning
 
-    planning.demo(layout, _overrides(settings, hosts), as_json)
+    planning.demo(layout, overrides_of(settings, hosts), as_json)
 
+
+for command in (bench_grammar.bench, bench_grammar.results, bench_grammar.tune):
+    app.command()(command)
 
 models_app = typer.Typer(rich_markup_mode=None)
 app.add_typer(models_app, name="models")
@@ -363,6 +344,8 @@ def with_default_command(arguments: list[str]) -> list[str]:
     """`sparkconsole [LAYOUT]` means `sparkconsole console [LAYOUT]`, and `--debug` may stand anywhere."""
     end = arguments.index("--") if "--" in arguments else len(arguments)
     arguments = [argument for argument in arguments[:end] if argument != "--debug"] + arguments[end:]
+    if arguments[:1] == ["bench"]:
+        return bench_grammar.with_lists_joined(arguments)
     if arguments[:1] and arguments[0] in (*command_names(), "--help", "-h", "--version"):
         return arguments
     return ["console", *arguments]

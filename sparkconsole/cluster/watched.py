@@ -117,10 +117,15 @@ class Watched(Feed):
             raise SparkError("nothing is recorded yet")
         return await asyncio.to_thread(Recording.open, self._recorder.path)
 
+    async def reach(self) -> None:
+        """Returns once the server and its nodes have been tried."""
+        await self.refresh()
+        await asyncio.gather(*filter(None, [self._sensing]))
+
     async def settled(self) -> Reading:
         """A reading with rates, which take two samples."""
         await self.refresh()
-        await asyncio.gather(asyncio.sleep(1 + SAMPLE_S / 2), *filter(None, [self._sensing]))
+        await asyncio.gather(asyncio.sleep(1 + SAMPLE_S / 2), self.reach())
         await self.nodes.refresh()
         return await self.refresh()
 
@@ -188,13 +193,14 @@ class Watched(Feed):
     def _identify(self) -> None:
         """Again whenever the metrics fail, since another engine may have taken the port."""
         listing = self._server.ask("/v1/models", timeout_s=5)
-        page = self._server.ask("/metrics") if listing.status == 200 else listing
+        is_there = listing.status == 200 or bool(self._chosen_model and listing.status in (404, 405))
+        page = self._server.ask("/metrics") if is_there else listing
         self._is_loading = listing.status == 503
         if page.status == 401 or listing.status == 403:
             self._trouble = (
                 "it refuses the API key" if self._server.api_key else "it wants a key; give --api-key"
             )
-        elif listing.status != 200:
+        elif not is_there:
             answer = f"/v1/models answers {listing.status}" if listing.status else listing.text
             self._trouble = "it is loading its model" if self._is_loading else f"cannot read it: {answer}"
         else:

@@ -11,7 +11,7 @@ from sparkconsole.layout.files import read_text
 from sparkconsole.layout.flags import lift_flags
 from sparkconsole.layout.loading import apply_override, load_layout, read_table, resolve_layout
 from sparkconsole.layout.memory import PATH_KEYS, Choice
-from sparkconsole.layout.toml import Table
+from sparkconsole.layout.toml import Table, normalise_key
 from sparkconsole.layout.writing import layout_text
 from worker.drivers import driver_for
 from worker.errors import InputError
@@ -55,6 +55,13 @@ class Draft:
         for override in base.overrides:
             apply_override(override, self._table)
         lift_flags(self._table, driver_for(base.layout))
+        for key in (normalise_key(override.partition("=")[0]) for override in base.overrides):
+            if (
+                key.count(".") < 2
+                and self.value(key)
+                and isinstance(value := base.layout.value_of(key), int | float)
+            ):
+                _set(self._table, key, value)  # An override is text, and the file should have the number.
         # Relative paths would mean something else in the user's folder.
         for key in (*PATH_KEYS, "runtime.mods"):
             if self.value(key):

@@ -16,14 +16,14 @@ def user_path(path: str | Path) -> Path:
         raise InputError(f"{path}: there is no user {user}; your own home is ~/") from None
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, most_bytes: int = MAX_BYTES) -> str:
     try:
         with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
+            data = file.read(most_bytes + 1)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from error
-    if len(data) > MAX_BYTES:
-        raise InputError(f"{path}: larger than 1 MiB")
+    if len(data) > most_bytes:
+        raise InputError(f"{path}: larger than {most_bytes // 2**20} MiB")
     is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         text = data.decode("utf-16" if is_utf16 else "utf-8-sig")

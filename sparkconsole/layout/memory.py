@@ -158,6 +158,14 @@ def remember_stop(name: str, everywhere: bool = False) -> None:
             entry.abandoned = [] if everywhere else entry.abandoned
 
 
+def forget(name: str) -> None:
+    """Unless it may still be running somewhere."""
+    with _editing() as memory:
+        if (entry := memory.layouts.get(name)) and not (entry.is_running or entry.abandoned):
+            del memory.layouts[name]
+            memory.good_runs.pop(name, None)
+
+
 def remember_good_run(choice: Choice, launch: LaunchStatus, node_versions: dict[str, dict[str, str]]) -> None:
     before = last_good_run(choice.name)
     if (

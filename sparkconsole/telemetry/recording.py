@@ -21,6 +21,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from sparkconsole.telemetry.history import STALE_S
+from sparkconsole.text import spreadsheet_cell
 from worker.errors import InputError
 from worker.protocol import SAMPLE_FIELDS, LaunchStatus, NodeInfo, Sample
 from worker.recording import FORMAT, event_line, header_line
@@ -193,7 +194,7 @@ class Recording:
         for at, node, kind, data in self._events():
             if kind == "sample" and (sample := self._parse_sample(data)):
                 time = datetime.fromtimestamp(at, UTC).isoformat(timespec="milliseconds")
-                writer.writerow(map(_cell, [time, node, *sample.as_row(), self.is_simulated]))
+                writer.writerow(map(spreadsheet_cell, [time, node, *sample.as_row(), self.is_simulated]))
         return text.getvalue().encode(errors="replace")
 
 
@@ -222,8 +223,3 @@ def _inflated(content: bytes) -> bytes:
             if (room := room - len(parts[-1])) < 0:
                 break
     return b"".join(parts)
-
-
-def _cell(value: object) -> object:
-    """A spreadsheet would run text that starts like a formula."""
-    return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(tuple("=+-@")) else value

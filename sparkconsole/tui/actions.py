@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 EVERYWHERE = ()
 PLOTS = ("overview", "nodes")
+BENCH = ("bench",)
 CHATTING = ("chat",)  # also beside the overview, while its input has the focus
 KEY_NAMES = {
     "question_mark": "?",
@@ -58,6 +59,7 @@ GROUPS = {
     "plots": "Plots",
     "nodes": "Nodes",
     "chat": "Chat",
+    "bench": "Bench",
     "plan": "Plan",
     "doctor": "Doctor",
     "logs": "Logs",
@@ -69,11 +71,13 @@ ACTIONS = (
     Action("app", "overview", "1", "Overview", "The plots and every node"),
     Action("app", "nodes", "2", "Nodes", "One node in depth"),
     Action("app", "chat_view", "3", "Chat view", "The chat, on the whole screen"),
+    Action("app", "bench_view", "4", "Bench view", "Benchmarks, past and running"),
     Action("app", "plan", "5", "Plan", "What fits, how fast, and which split is best"),
     Action("app", "doctor", "6", "Doctor", "What is wrong, with the evidence and a fix"),
     Action("app", "logs", "7", "Logs", "The engine's and the agents' logs"),
     Action("app", "models", "8", "Models", "Models and images on the nodes"),
     Action("app", "chat", "c", "Chat", "Go to the chat's input", hint=12),
+    Action("app", "bench", "b", "Bench", "Measure what is serving", hint=15, changes=True),
     Action("app", "copy_endpoint", "y", "Copy endpoint", "The URL and its key, as shell variables", hint=40),
     Action("app", "back", "escape", "Back", "Leave the input, the plot or the view", hint=2),
     Action("app", "details", "i", "Details", "The failure and every warning, in full", hint=14),
@@ -128,6 +132,21 @@ ACTIONS = (
     Action("chat", "export", "", "Export the chat", "As Markdown or JSON", CHATTING),
     Action("chat", "page_up", "pageup", "Scroll up", "The conversation, by a page", CHATTING),
     Action("chat", "page_down", "pagedown", "Scroll down", "The conversation, by a page", CHATTING),
+    Action("bench", "start", "b", "New", "Choose a suite, and measure", BENCH, hint=3, changes=True),
+    Action("bench", "cut", "x", "Cut short", "Keep the cells that are finished", BENCH, hint=3, changes=True),
+    Action("bench", "resume", "r", "Resume", "Measure what is left, or failed", BENCH, hint=4, changes=True),
+    Action(
+        "bench", "tune", "u", "Tune", "Try the best splits, and save the fastest", BENCH, hint=9, changes=True
+    ),
+    Action("bench", "next", "down", "Run", "An earlier one; or click it", BENCH, hint=16),
+    Action("bench", "previous", "up", "Later run", "The one above", BENCH),
+    Action("bench", "mark", "m", "Mark", "Compare it with the chosen run", BENCH, hint=6),
+    Action("bench", "plots", "p", "Plots", "Or back to the tables", BENCH, hint=5),
+    Action("bench", "copy", "k", "Copy", "As Markdown, for a forum", BENCH, hint=8),
+    Action("bench", "export", "e", "Export", "As Markdown, JSON or CSV", BENCH, hint=17),
+    Action("bench", "remove", "d", "Remove", "This run, after asking", BENCH, changes=True),
+    Action("bench", "page_down", "pagedown", "More", "Scroll; or use the wheel", BENCH, hint=7),
+    Action("bench", "page_up", "pageup", "Scroll back", "By half a screen", BENCH),
     Action(
         "plan",
         "apply",

@@ -48,6 +48,7 @@ VIEWS = {
     "overview": ("app.overview", "Overview"),
     "nodes": ("app.nodes", "NodesView"),
     "chat": ("app.chat_view", "ChatView"),
+    "bench": ("app.bench_view", "BenchView"),
     "plan": ("app.plan", "PlanView"),
     "doctor": ("app.doctor", "DoctorView"),
     "logs": ("app.logs", "LogsView"),
@@ -164,7 +165,7 @@ class ConsoleApp(App[None], inherit_bindings=False):
 
     async def turn_to(self, feed: Feed, comes_back: bool = False) -> bool:
         """What ran before goes on running."""
-        if not await self.control.may_leave(asks_if_serving=False):
+        if not await self._may_leave(asks_if_serving=False):
             await feed.close()
             return False
         feeds = [each for each in (self._feed_before, self.feed) if each and each is not feed]
@@ -284,6 +285,17 @@ class ConsoleApp(App[None], inherit_bindings=False):
     def do_models(self) -> None:
         self.go_to("models")
 
+    def do_bench_view(self) -> None:
+        self.go_to("bench")
+
+    def can_bench(self) -> bool:
+        return self.view_name != "bench" and not self.player.replay
+
+    def do_bench(self) -> None:
+        self.go_to("bench")
+        if self.offers(start := BY_ID["bench.start"]):
+            self.perform(start)
+
     def can_chat(self) -> bool:
         return not self.player.replay
 
@@ -351,8 +363,14 @@ class ConsoleApp(App[None], inherit_bindings=False):
         self.push_screen(notice("Keys", "\n\n".join(parts)))
 
     async def do_quit(self) -> None:
-        if await self.control.may_leave(asks_if_serving=True):
+        if await self._may_leave(asks_if_serving=True):
             self.exit()
+
+    async def _may_leave(self, asks_if_serving: bool) -> bool:
+        for work_left in filter(None, (view.busy_with for view in [*self._views.values()])):
+            if not await self.prompter.confirm(f"{work_left} is running. Stop it? It can be resumed."):
+                return False
+        return await self.control.may_leave(asks_if_serving)
 
     @property
     def _is_typing(self) -> bool:

@@ -18,10 +18,11 @@ Field = Input | TextArea | Select[str]
 class Form(Dialog[T]):
     AUTO_FOCUS = "Input, TextArea"
     BINDINGS = [("ctrl+s", "submit")]
+    VERB = "saves"
 
     def __init__(self, title: str, fields: dict[str, tuple[str, Field]]) -> None:
         """By key, each field's label and widget."""
-        super().__init__(title, "tab moves · ctrl+s saves · esc cancels")
+        super().__init__(title, f"tab moves · ctrl+s {self.VERB} · esc cancels")
         self._fields, self._verdict = fields, Verdict()
 
     def judge(self, values: dict[str, str]) -> tuple[T, str]:

@@ -20,6 +20,11 @@ class View(Widget):
         """Its settings, shown beside the tabs."""
         return ""
 
+    @property
+    def busy_with(self) -> str | None:
+        """What would be cut short if the console left."""
+        return None
+
     def show(self, reading: Reading) -> None:
         """Called with each reading, while the view is on screen."""
 

@@ -21,6 +21,7 @@ class Curve:
     tone: Tone
     is_dotted: bool = False  # so that two curves differ without colour
     has_own_axis: bool = False
+    mark: str = ""  # drawn on each value
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Figure:
     title: Sequence[str]
     caption: Sequence[str]
     curves: Sequence[Curve]
-    window_s: int
+    across: int | Sequence[str]  # a window in seconds, or a label for each value
     least_top: float = 1
 
 
@@ -65,6 +66,9 @@ def draw_figure(figure: Figure, width: int, height: int) -> list[Line]:
         for x, y in _points(curve, right if curve.has_own_axis else left, 2 * columns, 4 * rows):
             dots, _ = cells[y // 4].get(x // 2, (_BLANK, None))
             cells[y // 4][x // 2] = dots | _DOTS[x % 2][y % 4], curve.tone
+    for curve in (curve for curve in reversed(shared) if curve.mark):
+        for x, y in filter(None, _places(curve, left, 2 * columns, 4 * rows)):
+            cells[y // 4][x // 2] = ord(curve.mark), curve.tone
 
     ticks = {rows - 1: 0.0, **({rows // 2: 0.5} if rows > 6 else {}), 0: 1.0}
     lines = []
@@ -75,8 +79,19 @@ def draw_figure(figure: Figure, width: int, height: int) -> list[Line]:
             line.append((f" {one_line(scaled(right * ticks[y]), 4)}", own[0].tone))
         lines.append(line)
     if has_times:
-        lines.append([(" " * AXIS_CELLS + f"-{span(figure.window_s)}".ljust(columns - 3) + "now", "muted")])
+        lines.append([(" " * AXIS_CELLS + _axis(figure.across, columns), "muted")])
     return lines
+
+
+def _axis(across: int | Sequence[str], columns: int) -> str:
+    """A label that would touch the one before is left out."""
+    labels = [f"-{span(across)}", "now"] if isinstance(across, int) else across
+    text = ""
+    for index, label in enumerate(labels):
+        middle = index * (columns - 1) // max(1, len(labels) - 1)
+        start = max(0, min(middle - len(label) // 2, columns - len(label)))
+        text = text.ljust(start) + label if not text or start > len(text) else text
+    return text[:columns]
 
 
 def _runs(cells: dict[int, tuple[int, Tone]], columns: int) -> Line:
@@ -91,16 +106,25 @@ def _runs(cells: dict[int, tuple[int, Tone]], columns: int) -> Line:
     return [*runs, (text + " " * (columns - at), tone)]
 
 
+def _places(curve: Curve, top: float, width: int, height: int) -> list[tuple[int, int] | None]:
+    step = (width - 1) / max(1, len(curve.values) - 1)
+    return [
+        (round(index * step), round((height - 1) * (1 - max(0, value) / top)))
+        if value is not None and math.isfinite(value)
+        else None
+        for index, value in enumerate(curve.values)
+    ]
+
+
 def _points(curve: Curve, top: float, width: int, height: int) -> list[tuple[int, int]]:
-    """Neighbours are joined. An unknown value leaves a gap."""
+    """Neighbours are joined. An unknown value leaves a gap, unless marks show which are known."""
     points: list[tuple[int, int]] = []
     before: tuple[int, int] | None = None
-    step = (width - 1) / max(1, len(curve.values) - 1)
-    for index, value in enumerate(curve.values):
-        if value is None or not math.isfinite(value):
-            before = None
+    for place in _places(curve, top, width, height):
+        if not place:
+            before = before if curve.mark else None
             continue
-        x, y = round(index * step), round((height - 1) * (1 - max(0, value) / top))
+        x, y = place
         from_x, from_y = before or (x, y)
         count = max(x - from_x, abs(y - from_y), 1)
         points += [

@@ -2,15 +2,18 @@
 
 import itertools
 import os
+import time
 from pathlib import Path
 
 import pytest
 
+from sparkconsole.bench import history
 from sparkconsole.conversation import Conversation, Message, ToolCall
 from sparkconsole.tui.app import ConsoleApp
 from sparkconsole.tui.views.doctor import DoctorView
 from sparkconsole.tui.views.models import ModelsView
 from tests.support.recordings import MOMENTS, Still, made_up_run
+from tests.support.runs import made_up_benchmark
 from tests.support.screen import screen_text, shows
 
 ANSWER = (
@@ -41,13 +44,16 @@ async def test_every_view(sandbox, monkeypatch, size, count, state):
     recording, screens = made_up_run(count), []
     rows = [["acme/big", node, "1.6 TB", "2m10s ago", "complete"] for node in recording.nodes]
     monkeypatch.setattr(ModelsView, "do_reload", lambda view: view.fill(rows))
+    monkeypatch.setattr(time, "localtime", time.gmtime)
+    for speed in (20, 25):
+        history.enter(made_up_benchmark(0, speed))
     monkeypatch.setattr(DoctorView, "can_check", lambda view: False)
     async with (app := ConsoleApp(lambda prompter: Still(recording, MOMENTS[state]))).run_test(
         size=size
     ) as pilot:
         await pilot.pause()
         app.chat.turn_to(Conversation(messages=MESSAGES))
-        for key in "1235678":
+        for key in "12345678":
             await pilot.press(key)
             if key == "5":
                 await shows(app, "fits on")

@@ -1,0 +1,190 @@
+"""One run against one server: probe it, measure cell after cell, and keep each as it ends."""
+
+import asyncio
+import random
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from importlib.metadata import version
+
+from sparkconsole.bench import history
+from sparkconsole.bench.corpus import Corpus, open_corpus
+from sparkconsole.bench.countdown import Countdown
+from sparkconsole.bench.meter import Meter
+from sparkconsole.bench.probe import HELLO, Server, probe
+from sparkconsole.bench.prompts import Prompts, local_count
+from sparkconsole.bench.run import Cell, Machine, Run, Target
+from sparkconsole.bench.settings import Settings, anchored
+from sparkconsole.bench.suites import SUITES
+from sparkconsole.bench.suites.base import Rig
+from sparkconsole.client import refused_with
+from sparkconsole.cluster.cluster import Cluster
+from sparkconsole.cluster.feed import Feed
+from sparkconsole.doctor.secrets import Redactor
+from worker.errors import InputError, SparkError
+from worker.protocol import Progress
+
+COLLECT_S = 1.0
+TOO_LONG = re.compile(
+    r"context.(length|size|window)|max_model_len|maximum.{0,20}length|too long", re.IGNORECASE
+)
+COUNTING_NOTES = {
+    "usage": "The server counts tokens only at an answer's end, so a peak says little more than the mean.",
+    "tokenizer": "The server counts no tokens, so each answer's text was tokenized.",
+    "guess": "The server counts no tokens, so each chunk is taken for one; --tokenizer counts them.",
+}
+
+
+class Benchmark:
+    """Given another run's `cells` and `salt`, it sends the very same prompts."""
+
+    def __init__(
+        self, feed: Feed, settings: Settings, cells: Sequence[Cell] = (), salt: int | None = None
+    ) -> None:
+        self._feed, self._settings, self._cells = feed, anchored(settings), cells
+        self._suite = SUITES[settings.suite]
+        self._suite.check(settings)
+        self._salt = random.getrandbits(64) if salt is None else salt
+        self._meter = Meter(feed)
+        self._phase = "probing the server"
+        self._countdown: Countdown | None = None
+        self.run: Run | None = None
+
+    @classmethod
+    def resuming(cls, feed: Feed, run: Run) -> "Benchmark":
+        benchmark = cls(feed, run.settings)
+        benchmark.run = run
+        return benchmark
+
+    def progress(self) -> Progress:
+        return self._countdown.progress(self._phase) if self._countdown else Progress(phase=self._phase)
+
+    async def measure(self) -> Run:
+        """If this is cancelled or fails, `run` and the history have the cells that were finished."""
+        settings = self._settings
+        corpus = await asyncio.to_thread(open_corpus, settings.corpus)
+        count = await local_count(settings.tokenizer) if settings.tokenizer else None
+        reading = await self._feed.refresh()
+        client = await self._feed.client()
+        self._require_the_same(_target(self._feed, client.model), corpus)
+        async with client.connected(settings.timeout) as connection:
+            context = reading.launch.context if reading.launch else None
+            server = await probe(connection, self._suite.routes, corpus, count, context, self._salt)
+            run = self.run = self.run or self._begin(server, corpus)
+            with history.held(run):
+                collecting = asyncio.create_task(self._collect())
+                try:
+                    await self._measure_cells(run, server, Prompts(corpus, server.ruler, self._salt))
+                finally:
+                    collecting.cancel()
+                    await asyncio.wait([collecting])
+        return run
+
+    def _require_the_same(self, target: Target, corpus: Corpus) -> None:
+        if run := self.run:
+            changed = [
+                key for key in ("name", "model", "digest") if getattr(run.target, key) != getattr(target, key)
+            ]
+            if changed or run.corpus != corpus.name:
+                what = {"name": "server", "digest": "layout"}.get(key := next(iter(changed), "corpus"), key)
+                raise InputError(
+                    f"run {run.id} was made with another {what}, so it cannot go on with this one"
+                )
+
+    def _begin(self, server: Server, corpus: Corpus) -> Run:
+        cells = self._cells or self._suite.cells(self._settings, server)
+        run = Run(
+            suite=self._settings.suite,
+            target=_target(self._feed, server.generator.connection.client.model),
+            settings=self._settings,
+            corpus=corpus.name,
+            context=server.context,
+            latency_ms=1000 * server.latency_s,
+            notes=server.notes if self._settings.suite != "tools" else [],
+            cells=[
+                cell.model_copy(update={"state": "pending", "skipped_because": None, "errors": {}})
+                for cell in cells
+            ],
+        )
+        for cell in run.cells:
+            if server.context and cell.longest > server.context:
+                cell.state = "skipped"
+                cell.skipped_because = (
+                    f"it needs {cell.longest:,} tokens, and the context is {server.context:,}"
+                )
+        history.enter(run)
+        return run
+
+    async def _measure_cells(self, run: Run, server: Server, prompts: Prompts) -> None:
+        seconds = [self._suite.seconds(cell, server.pace) for cell in run.left]
+        self._countdown = countdown = Countdown(sum(seconds))
+        for number, (cell, estimated_s) in enumerate(zip(run.left, seconds, strict=True), 1):
+            self._phase = f"{cell.name}, {number} of {len(seconds)}"
+            countdown.begin(estimated_s, self._suite.steps(cell))
+            await self._measure(
+                run, cell, Rig(server, prompts, history.folder_of(run.id), countdown.tick, run.note)
+            )
+            if prompts.has_repeated:
+                run.note("A prompt is longer than the corpus and repeats it, which flatters speculation.")
+            seen = _target(self._feed, run.target.model)  # A watched server's nodes may have answered by now.
+            run.target.machines, run.target.power_covers = seen.machines, seen.power_covers
+            history.save(run)
+
+    async def _measure(self, run: Run, cell: Cell, rig: Rig) -> None:
+        self._meter.clear()
+        measured = await self._suite.measure(cell, rig)
+        errors = [trace.error for trace in rig.traces if trace.error]
+        if (
+            errors
+            and all(refused_with(each) and TOO_LONG.search(str(each)) for each in errors)
+            and (len(errors) == len(rig.traces))
+        ):
+            cell.state, cell.skipped_because, cell.errors = "skipped", str(errors[0])[:300], {}
+            run.record(cell, [])
+            return
+        if rig.errors:
+            await self._require_alive(rig)
+        await self._feed.nodes.refresh(COLLECT_S)
+        await self._meter.collect()
+        cell.state, cell.errors = "done", dict(rig.errors.most_common())
+        run.record(cell, [row | self._meter.during(spans, tokens) for row, spans, tokens in measured])
+        for trace in rig.traces:
+            if trace.chunks and not trace.error and trace.counting in COUNTING_NOTES:
+                run.note(COUNTING_NOTES[trace.counting])
+        if rig.has_short_answers:
+            run.note("The server ended some answers early. Rates count the tokens that came.")
+
+    async def _require_alive(self, rig: Rig) -> None:
+        """Or a dead server would turn every cell that is left into failures."""
+        for _ in range(3):
+            if not (error := (await rig.server.generator.send(HELLO)).error):
+                return
+        reason = (await self._feed.refresh()).reason
+        raise SparkError(f"the server stopped answering during {self._phase}: {reason or error}")
+
+    async def _collect(self) -> None:
+        while True:
+            await asyncio.sleep(COLLECT_S)
+            with suppress(SparkError):
+                await self._meter.collect()
+
+
+def _target(feed: Feed, model: str) -> Target:
+    reading = feed.reading()
+    launch, layout = reading.launch, None
+    if isinstance(feed, Cluster) and launch and launch.digest == (ours := feed.choice.layout).digest:
+        layout = Redactor(ours, reading.api_key).data(ours.model_dump(exclude_defaults=True))
+    return Target(
+        name=reading.layout,
+        model=model,
+        summary=reading.summary or "",
+        digest=launch.digest if launch else None,
+        layout=layout,
+        versions={"sparkconsole": version("sparkconsole"), **(launch.versions if launch else {})},
+        machines=[
+            Machine.model_validate({**dict(node.info), "host": node.host})
+            for node in reading.machines
+            if node.info
+        ],
+        power_covers=reading.power_covers or None,
+    )

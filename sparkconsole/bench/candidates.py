@@ -1,0 +1,87 @@
+"""What `tune` would try, and what that would take."""
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import suppress
+
+from sparkconsole.cluster.cluster import Cluster
+from sparkconsole.cluster.model_caches import list_images, list_models
+from sparkconsole.layout.memory import Choice, choose_to_observe, choose_to_start
+from sparkconsole.plan import search
+from sparkconsole.plan.model.finding import find_model
+from sparkconsole.plan.overrides import overrides_for
+from sparkconsole.plan.planner import make_plan
+from sparkconsole.units import scaled
+from worker.drivers import driver_for
+from worker.drivers.launching import image_for
+from worker.errors import SparkError
+from worker.store.cache import HubModel, is_path
+
+
+def splits_of(choice: Choice, goal: search.Goal, most: int) -> list[Choice]:
+    """The planner's best. The layout as it is takes part in any case, as the one to beat."""
+    plan, found = make_plan(choice, goal=goal), []
+    ours = plan.forecast.setup
+    for forecast in plan.shortlist(2 * most):
+        if forecast.setup != ours and (overrides := overrides_for(plan, forecast)):
+            found.append(choose_to_start(str(choice.path), overrides))
+    if not found and not plan.forecast.fits:
+        raise SparkError(f"no split of {choice.name} fits its nodes", "`sparkconsole plan` says what would")
+    # Every shape is worth more than another variant of one that is tried already.
+    candidates = [choice] * plan.forecast.fits + found
+    shapes = [(each.layout.parallel.tp, each.layout.parallel.pp) for each in candidates]
+    order = sorted(range(len(candidates)), key=lambda at: shapes[:at].count(shapes[at]))
+    return [candidates[at] for at in sorted(order[:most])]
+
+
+async def downloads_of(cluster: Cluster) -> list[str]:
+    layout, cached = cluster.choice.layout, await list_models(cluster)
+    downloads = []
+    for name in driver_for(layout).models(layout).values():
+        if is_path(name):
+            continue
+        model = HubModel.parse(name)
+        lacking = [
+            host
+            for host, models in cached.items()
+            if not any(each["model"] == model.repo and not each["missing_files"] for each in models)
+        ]
+        if lacking:
+            downloads.append(f"{name}{await asyncio.to_thread(_size_of, name)} to {_listed(lacking)}")
+        elif model.quant or "@" in name:
+            downloads.append(f"{name}, unless it is the very one that the nodes have of {model.repo}")
+    is_gb10 = all(node.info.is_gb10 for node in cluster.nodes if node.greeting) and (
+        layout.cluster.is_for_sparks or all(node.greeting for node in cluster.nodes)
+    )
+    if image := image_for(layout, is_gb10):
+        used = await list_images(cluster)
+        if lacking := [host for host in used if not any(each["image"] == image for each in used[host])]:
+            downloads.append(f"the image {image} to {_listed(lacking)}, unless Docker has it")
+    return downloads
+
+
+def running_on(cluster: Cluster) -> list[Choice]:
+    """As they were launched. One that cannot be started again from here is not ours to stop."""
+    launches = {node.live_launch.id: node.live_launch for node in cluster.nodes if node.live_launch}
+    running = []
+    for launch in launches.values():
+        choice = None
+        with suppress(SparkError):
+            choice = choose_to_observe(launch.name, None)
+        if not choice or choice.layout.digest != launch.digest:
+            raise SparkError(
+                f"{launch.node} is running {launch.name}, which could not be restored from here",
+                "stop it first",
+            )
+        running.append(choice)
+    return running
+
+
+def _size_of(name: str) -> str:
+    with suppress(SparkError):
+        return f" ({scaled(find_model(name, asks_the_hub=True).size_bytes, 'B')})"
+    return ""
+
+
+def _listed(hosts: Sequence[str]) -> str:
+    return ", ".join(hosts) if len(hosts) < 4 else f"{len(hosts)} nodes"

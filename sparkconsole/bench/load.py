@@ -1,0 +1,93 @@
+"""The load generator."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass
+from typing import Any
+
+from sparkconsole.bench.prompts import Count, Prompt
+from sparkconsole.bench.trace import Trace
+from sparkconsole.client import Connection
+from worker.errors import SparkError
+
+CHAT, COMPLETIONS = "/chat/completions", "/completions"
+# What some servers refuse. Each is asked for only where it works.
+EXTRAS = (
+    "include_usage",
+    "continuous_usage_stats",
+    "return_token_ids",
+    "ignore_eos",
+    "min_tokens",
+    "temperature",
+    "system",
+)
+
+
+def now() -> float:
+    return asyncio.get_running_loop().time()
+
+
+@dataclass(frozen=True)
+class Dialect:
+    route: str = CHAT
+    limit_key: str = "max_tokens"
+    extras: frozenset[str] = frozenset(EXTRAS)
+
+    def body(self, prompt: Prompt) -> dict[str, Any]:
+        wanted: dict[str, Any] = {"return_token_ids": True}
+        wanted |= {} if prompt.may_stop else {"ignore_eos": True, "min_tokens": prompt.new_tokens}
+        wanted |= {"temperature": 0} if prompt.is_greedy else {}
+        body = {name: value for name, value in wanted.items() if name in self.extras}
+        if options := {name: True for name in EXTRAS[:2] if name in self.extras}:
+            body["stream_options"] = options
+        return body | self._text(prompt) | {self.limit_key: prompt.new_tokens}
+
+    def _text(self, prompt: Prompt) -> dict[str, Any]:
+        if self.route == COMPLETIONS:
+            return {"prompt": prompt.context + prompt.text}
+        if prompt.context and "system" in self.extras:
+            turns = [("system", prompt.context), ("user", prompt.text)]
+        else:
+            turns = [("user", prompt.context + prompt.text)]
+        return {"messages": [{"role": role, "content": text} for role, text in turns]}
+
+
+@dataclass(frozen=True)
+class Generator:
+    connection: Connection
+    dialect: Dialect
+    count: Count | None = None
+
+    async def send(self, prompt: Prompt) -> Trace:
+        """A failure is a result too, and is kept in the trace."""
+        body = self.dialect.body(prompt)
+        trace = Trace(now(), prompt.tokens)
+        try:
+            async with aclosing(self.connection.events(self.dialect.route, body)) as events:
+                async for event in events:
+                    trace.add(event, now())
+        except SparkError as error:
+            trace.error, trace.ended_at = error, now()
+        return trace
+
+    async def send_all(
+        self, prompts: Sequence[Prompt], streams: int, on_end: Callable[[], object] = lambda: None
+    ) -> list[Trace]:
+        """Each stream sends its next request as soon as its last has ended."""
+        waiting, ended = enumerate(prompts), dict[int, Trace]()
+
+        async def stream() -> None:
+            for index, prompt in waiting:
+                ended[index] = await self.send(prompt)
+                on_end()
+
+        async with asyncio.TaskGroup() as group:
+            for _ in range(streams):
+                group.create_task(stream())
+        traces = [ended[index] for index in range(len(prompts))]
+        for trace in traces:  # Only now, since counting takes time from the streams or from the server.
+            if self.count and trace.texts and not trace.error and not trace.reported_tokens:
+                trace.tokenized = await self.count("".join(trace.texts))
+            trace.texts.clear()
+        return traces

@@ -1,0 +1,85 @@
+"""What the nodes' sensors read while a cell was measured."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+from sparkconsole.bench.run import Row
+from sparkconsole.bench.statistics import mean
+from sparkconsole.cluster.feed import Feed
+from sparkconsole.telemetry.history import History
+from worker.protocol import Sample
+
+Span = tuple[float, float]  # monotonic
+Track = dict[float, Sample]
+
+
+class Meter:
+    """Keeps its own samples, since a cell can last longer than a feed's history."""
+
+    def __init__(self, feed: Feed) -> None:
+        self._feed = feed
+        self._engine: Track = {}
+        self._machines: dict[str, Track] = defaultdict(dict)
+
+    def clear(self) -> None:
+        self._engine.clear()
+        self._machines.clear()
+
+    async def collect(self) -> None:
+        await self._feed.refresh(patience_s=1)
+        self.take(
+            self._feed.engine_history, {node.machine: node.history for node in reversed(self._feed.nodes.all)}
+        )
+
+    def take(self, engine: History, machines: dict[str, History]) -> None:
+        self._engine.update(engine)
+        for name, history in machines.items():
+            self._machines[name].update(history)
+
+    def during(self, spans: Sequence[Span], tokens: int) -> Row:
+        """A figure for the cluster is unknown unless every machine gave its part."""
+        machines = [_within(track, spans) for track in self._machines.values()]
+        engine = [sample.engine for sample in _within(self._engine, spans).values()]
+
+        def each_machines(read: Callable[[Sample], float | None]) -> list[dict[float, float]]:
+            found = [
+                {at: value for at, sample in track.items() if (value := read(sample)) is not None}
+                for track in machines
+            ]
+            return found if all(found) else []
+
+        watts, links = each_machines(lambda sample: sample.power_w), each_machines(_busier_direction)
+        clocks = [mean([*each.values()]) or 0 for each in each_machines(lambda sample: sample.gpu_clock_mhz)]
+        mean_w = sum(mean([*each.values()]) or 0 for each in watts) if watts else None
+        seconds = sum(end - start for start, end in spans)
+        used = max((each.kv_used_tokens for each in engine if each.kv_used_tokens is not None), default=None)
+        capacity = max((each.kv_capacity_tokens or 0 for each in engine), default=0)
+        return {
+            "mean_power_w": mean_w,
+            "peak_power_w": _peak_of_sum(watts),
+            "joules_per_token": mean_w * seconds / tokens if mean_w is not None and tokens else None,
+            "peak_link_gbits_per_s": max((max(each.values()) / 1e9 for each in links), default=None),
+            "peak_kv_used_tokens": used,
+            "peak_kv_percent": 100 * used / capacity if used is not None and capacity else None,
+            "tokens_per_step": mean([each.tokens_per_step for each in engine if each.tokens_per_step]),
+            "slowest_gpu_clock_mhz": min(clocks, default=None),
+        }
+
+
+def _within(track: Track, spans: Sequence[Span]) -> Track:
+    return {at: sample for at, sample in track.items() if any(start <= at <= end for start, end in spans)}
+
+
+def _busier_direction(sample: Sample) -> float | None:
+    rates = (sample.link_tx_bits_per_s, sample.link_rx_bits_per_s)
+    return max((each for each in rates if each is not None), default=None)
+
+
+def _peak_of_sum(tracks: Sequence[dict[float, float]]) -> float | None:
+    """Machines sample at moments of their own, so each one's last value stands until its next."""
+    latest: dict[int, float] = {}
+    sums = []
+    for _, index, value in sorted((at, index, each[at]) for index, each in enumerate(tracks) for at in each):
+        latest[index] = value
+        sums += [sum(latest.values())] if len(latest) == len(tracks) else []
+    return max(sums, default=None)

@@ -1,0 +1,66 @@
+"""The arithmetic of the reports. What cannot be known from the values is None."""
+
+import math
+import statistics
+from collections.abc import Sequence
+
+PEAK_WINDOW_S = 1.0
+# Student's t at 95%, by degrees of freedom.
+_T = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26, 2.23)
+
+
+def mean(values: Sequence[float]) -> float | None:
+    return statistics.fmean(values) if values else None
+
+
+def deviation(values: Sequence[float]) -> float | None:
+    return statistics.pstdev(values) if values else None
+
+
+def rate(count: float, seconds: float) -> float | None:
+    return count / seconds if count and seconds > 0 else None
+
+
+def noise_of_mean(values: Sequence[float]) -> float | None:
+    """Half of its 95% confidence interval."""
+    if (freedom := len(values) - 1) < 1:
+        return None
+    t = _T[freedom - 1] if freedom <= len(_T) else 1.96 + 2.6 / freedom
+    return t * statistics.stdev(values) / math.sqrt(len(values))
+
+
+def interpolated(values: Sequence[float], percent: float) -> float | None:
+    """A percentile as numpy takes it, and so SGLang's and vLLM's benchmarks."""
+    if not values:
+        return None
+    ordered, (index, beyond) = sorted(values), divmod((len(values) - 1) * percent / 100, 1)
+    low, high = ordered[int(index)], ordered[min(int(index) + 1, len(values) - 1)]
+    return low + (high - low) * beyond
+
+
+def nearest_rank(values: Sequence[float], percent: float) -> float | None:
+    """A percentile as evalscope takes it."""
+    return sorted(values)[max(0, math.ceil(len(values) * percent / 100) - 1)] if values else None
+
+
+def noise_of_percentile(values: Sequence[float], percent: float) -> float | None:
+    """Half of the span between the ranks that hold it 19 times in 20, if there are values enough for that."""
+    rank = len(values) * percent / 100
+    reach = 1.96 * math.sqrt(rank * (1 - percent / 100))
+    low, high = math.floor(rank - reach), math.ceil(rank + reach)
+    ordered = sorted(values)
+    return (ordered[high - 1] - ordered[low - 1]) / 2 if low >= 1 and high <= len(values) else None
+
+
+def peak_rate(arrivals: Sequence[float]) -> float | None:
+    """The most in any one second. Of a shorter burst, its rate."""
+    if not (ordered := sorted(arrivals)):
+        return None
+    if (span := ordered[-1] - ordered[0]) < PEAK_WINDOW_S:
+        return rate(len(ordered), span)
+    most = oldest = 0
+    for newest, at in enumerate(ordered):
+        while ordered[oldest] <= at - PEAK_WINDOW_S:
+            oldest += 1
+        most = max(most, newest - oldest + 1)
+    return most / PEAK_WINDOW_S

@@ -1,0 +1,134 @@
+"""What every suite is, and what it measures with."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from sparkconsole.bench.load import CHAT, COMPLETIONS
+from sparkconsole.bench.meter import Span
+from sparkconsole.bench.probe import Pace, Server
+from sparkconsole.bench.prompts import Prompt, Prompts
+from sparkconsole.bench.run import Cell, Row, Run, figure
+from sparkconsole.bench.settings import Settings
+from sparkconsole.bench.statistics import noise_of_mean
+from sparkconsole.bench.tables import Column, Plot, Table
+from sparkconsole.bench.trace import UNSENT_TOKENS, Trace
+from worker.errors import InputError
+
+WARM_UP_TOKENS = 16
+
+
+class Measured(NamedTuple):
+    """A row, with the time that its sensor readings are to cover and the tokens that they paid for."""
+
+    row: Row
+    spans: list[Span]
+    tokens: int
+
+
+@dataclass
+class Rig:
+    """One for each cell."""
+
+    server: Server
+    prompts: Prompts
+    folder: Path
+    tick: Callable[[], object]
+    note: Callable[[str], object]
+    traces: list[Trace] = field(default_factory=list)
+    errors: Counter[str] = field(default_factory=Counter)
+    has_short_answers: bool = False
+
+    async def warm_up(self, prompts: Sequence[Prompt]) -> None:
+        await self.server.generator.send_all(prompts, len(prompts), self.tick)
+
+    async def send(self, prompts: Sequence[Prompt], streams: int) -> list[Trace]:
+        traces = await self.server.generator.send_all(prompts, streams, self.tick)
+        self.traces += traces
+        self.errors.update(str(trace.error)[:300] for trace in traces if trace.error)
+        self.has_short_answers |= any(
+            not (prompt.may_stop or trace.error) and trace.tokens < prompt.new_tokens - UNSENT_TOKENS
+            for prompt, trace in zip(prompts, traces, strict=True)
+        )
+        return traces
+
+
+class Suite(ABC):
+    about: str
+    presets: tuple[str, ...] = ()
+    ignores: tuple[str, ...] = ()  # settings
+    routes: tuple[str, ...] = (CHAT, COMPLETIONS)
+    compared: tuple[Column, ...]
+    quick_s = 90
+
+    def check(self, settings: Settings) -> None:
+        """Before the server is contacted."""
+        if settings.preset not in (known := ("quick", *self.presets)):
+            raise InputError(f"{settings.suite} has no preset {settings.preset}; it has {', '.join(known)}")
+        if given := [name.replace("_", "-") for name in self.ignores if getattr(settings, name)]:
+            raise InputError(f"--{given[0]} means nothing to the {settings.suite} suite")
+
+    def cells(self, settings: Settings, server: Server) -> list[Cell]:
+        """The first of its choices that is quick, and of which something fits the context."""
+        choices = self.choices(settings)
+        for cells in choices:
+            fitting = [cell for cell in cells if cell.longest <= (server.context or cell.longest)]
+            if fitting and sum(self.seconds(cell, server.pace) for cell in fitting) <= self.quick_s:
+                return cells
+        return choices[-1]
+
+    @abstractmethod
+    def choices(self, settings: Settings) -> list[list[Cell]]:
+        """Ways to fill in what the settings leave open, from the most thorough to the shortest."""
+
+    @abstractmethod
+    def seconds(self, cell: Cell, pace: Pace) -> float: ...
+
+    def steps(self, cell: Cell) -> int:
+        """How often measuring it ticks."""
+        return cell.requests + 1
+
+    @abstractmethod
+    async def measure(self, cell: Cell, rig: Rig) -> list[Measured]: ...
+
+    @abstractmethod
+    def tables(self, run: Run) -> list[Table]: ...
+
+    @abstractmethod
+    def headline(self, rows: list[Row]) -> str: ...
+
+    def plots(self, rows: list[Row]) -> list[Plot]:
+        return []
+
+
+def succeeded(traces: Sequence[Trace]) -> list[Trace]:
+    return [trace for trace in traces if not trace.error]
+
+
+def whole_span(traces: Sequence[Trace]) -> Span:
+    return min(trace.sent_at for trace in traces), max(trace.ended_at for trace in traces)
+
+
+def row_of(cell: Cell, test: str, traces: Sequence[Trace], part: str = "") -> Row:
+    shape = cell.model_dump(include={"pp", "tg", "depth", "concurrency"})
+    counts = {"requests": len(traces), "failed": len(traces) - len(succeeded(traces))}
+    return {"test": test, "cell": cell.name, "part": part, **shape, **counts}
+
+
+def noise(key: str, values: Sequence[float]) -> Row:
+    return {f"{key}_noise": noise_of_mean(values)}
+
+
+def plot_of(title: str, rows: Sequence[Row], across: str, key: str, name: Callable[[Row], str]) -> Plot:
+    plot = Plot(title, across)
+    for row in rows:
+        if (x := figure(row, across)) is not None and (y := figure(row, key)) is not None:
+            plot.curves.setdefault(name(row), {})[x] = y
+    return plot
+
+
+def highest(rows: Sequence[Row], key: str) -> float | None:
+    return max((value for row in rows if (value := figure(row, key)) is not None), default=None)

@@ -1,0 +1,229 @@
+"""Prefill and decode at a depth of context: llama-benchy's table, by its definitions."""
+
+import random
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from itertools import product
+
+from sparkconsole.bench.probe import Pace
+from sparkconsole.bench.prompts import Prompt
+from sparkconsole.bench.run import Cell, Row, Run, figure
+from sparkconsole.bench.settings import Settings
+from sparkconsole.bench.statistics import deviation, mean, peak_rate, rate
+from sparkconsole.bench.suites.base import (
+    WARM_UP_TOKENS,
+    Measured,
+    Rig,
+    Suite,
+    highest,
+    noise,
+    plot_of,
+    row_of,
+    succeeded,
+)
+from sparkconsole.bench.tables import Column, Plot, Table, table_of
+from sparkconsole.bench.trace import Trace
+from sparkconsole.units import number
+
+Batches = list[list[Trace]]
+
+PRESETS = {
+    "quick": [
+        Settings(pp=[2048], tg=[128], depth=[0, 4096, 16384]),
+        Settings(pp=[2048], tg=[128], depth=[0, 4096]),
+        Settings(pp=[512], tg=[64], depth=[0, 2048]),
+        Settings(pp=[256], tg=[32], depth=[0, 512]),
+        Settings(pp=[128], tg=[32], depth=[0]),
+    ],
+    "kimi-k3": [Settings(pp=[2048], tg=[1500], depth=[4000, 16000], runs=1)],
+    "arena": [
+        Settings(
+            pp=[2048],
+            tg=[128],
+            depth=[0, 4096, 8192, 16384, 32768, 65535, 100000],
+            concurrency=[1, 2, 5, 10],
+            prefix_caching=True,
+        )
+    ],
+}
+SPEED = Column("tokens_per_s", "t/s")
+PEAK = Column("peak_tokens_per_s", "peak t/s")
+TIMES = [Column(f"{name}_ms", f"{name} (ms)") for name in ("ttfr", "est_ppt", "e2e_ttft")]
+SEVERAL_STREAMS = [
+    replace(SPEED, title="t/s (total)"),
+    Column("request_tokens_per_s", "t/s (req)"),
+    PEAK,
+    Column("request_peak_tokens_per_s", "peak t/s (req)"),
+]
+EARLY_CHUNK_S = 0.01
+
+
+class Depth(Suite):
+    about = "Prefill and decode at each depth, as llama-benchy has them."
+    presets = ("kimi-k3", "arena")
+    compared = (SPEED, TIMES[-1])
+
+    def choices(self, settings: Settings) -> list[list[Cell]]:
+        presets = PRESETS[settings.preset]
+        if settings.preset == "quick" and (settings.pp or settings.tg):
+            presets = [each.model_copy(update={"depth": [0]}) for each in presets]
+        return [_cells(settings, preset) for preset in presets]
+
+    def seconds(self, cell: Cell, pace: Pace) -> float:
+        answers = (1 + cell.prefix_caching) * (cell.runs * cell.tg + min(cell.tg, WARM_UP_TOKENS))
+        reading = (cell.runs + 1) * pace.seconds(cell.depth + cell.pp, 0, cell.concurrency)
+        return reading + pace.seconds(0, answers, cell.concurrency)
+
+    def steps(self, cell: Cell) -> int:
+        return (cell.runs + 1) * cell.concurrency * (1 + cell.prefix_caching)
+
+    async def measure(self, cell: Cell, rig: Rig) -> list[Measured]:
+        phases: dict[str, Batches] = {"ctx_": [], "": []} if cell.prefix_caching else {"": []}
+        for run in range(cell.runs + 1):
+            tg = cell.tg if run else min(cell.tg, WARM_UP_TOKENS)
+            prompts = [
+                await rig.prompts.make(
+                    f"{cell.name} {run} {stream}", cell.pp, tg, cell.depth, is_greedy=False
+                )
+                for stream in range(cell.concurrency)
+            ]
+            for phase, batches in phases.items():
+                sent = [_context_alone(prompt, cell) for prompt in prompts] if phase else prompts
+                if run:
+                    batches.append(await rig.send(sent, cell.concurrency))
+                else:
+                    await rig.warm_up(sent)
+        if all(each.first_token_at - (each.responded_at or 0) > EARLY_CHUNK_S for each in rig.traces):
+            rig.note("The server sends an empty chunk early. ttfr counts it, but est_ppt waits for a token.")
+        return [
+            measured
+            for phase, batches in phases.items()
+            for measured in (
+                _prefill(cell, phase, batches, rig.server.latency_s),
+                _decode(cell, phase, batches),
+            )
+        ]
+
+    def tables(self, run: Run) -> list[Table]:
+        is_concurrent = any(cell.concurrency > 1 for cell in run.cells)
+        columns = [Column("test", "test"), *(SEVERAL_STREAMS if is_concurrent else [SPEED, PEAK]), *TIMES]
+        columns += [Column("failed", "failed", 0)] * bool(run.failed)
+        rows = sorted(
+            run.rows, key=lambda row: [figure(row, key) or 0 for key in ("depth", "pp", "tg", "concurrency")]
+        )
+        return [table_of(columns, rows)]
+
+    def headline(self, rows: list[Row]) -> str:
+        best = {
+            part: highest([row for row in rows if row.get("part") == part], SPEED.key)
+            for part in ("pp", "tg")
+        }
+        return f"pp {number(best['pp'])}, tg {number(best['tg'])} t/s"
+
+    def plots(self, rows: list[Row]) -> list[Plot]:
+        lengths = {(row.get("pp"), row.get("tg")) for row in rows}
+
+        def name(row: Row, rest: str) -> str:
+            return f"pp{row.get('pp')} tg{row.get('tg')} {rest}" if len(lengths) > 1 else rest
+
+        decode, prefill = ([row for row in rows if row.get("part") == part] for part in ("tg", "pp"))
+        return [
+            *(
+                plot_of(title, part, "depth", SPEED.key, lambda row: name(row, f"c{row.get('concurrency')}"))
+                for title, part in (("Decode t/s", decode), ("Prefill t/s", prefill))
+            ),
+            plot_of(
+                "Total t/s", decode, "concurrency", SPEED.key, lambda row: name(row, f"d{row.get('depth')}")
+            ),
+        ]
+
+
+def _cells(settings: Settings, preset: Settings) -> list[Cell]:
+    levels = settings.concurrency or preset.concurrency or [1]
+    cells = []
+    for depth, pp, tg, streams in product(
+        settings.depth or preset.depth, settings.pp or preset.pp, settings.tg or preset.tg, levels
+    ):
+        is_cached = bool(depth) and (settings.prefix_caching or preset.prefix_caching)
+        cells.append(
+            Cell(
+                name=f"pp{pp} tg{tg} @ d{depth} (c{streams}){' cached' * is_cached}",
+                pp=pp,
+                tg=tg,
+                depth=depth,
+                concurrency=streams,
+                runs=settings.runs or preset.runs or 3,
+                prefix_caching=is_cached,
+                scenario=f" (c{streams})" if max(levels) > 1 else "",
+            )
+        )
+    if settings.preset == "arena":  # So that the deep cells do not all meet hot nodes.
+        random.Random(0).shuffle(cells)
+    return cells
+
+
+def _context_alone(prompt: Prompt, cell: Cell) -> Prompt:
+    """Some servers refuse an empty turn."""
+    return replace(prompt, text=".", tokens=cell.depth)
+
+
+def _prefill(cell: Cell, phase: str, batches: Batches, latency_s: float) -> Measured:
+    def computed(trace: Trace) -> int:
+        return cell.pp if cell.prefix_caching and not phase else trace.prompt_tokens
+
+    def busy_s(trace: Trace) -> float:
+        return max(0, trace.first_token_at - trace.sent_at - latency_s)
+
+    good = [traces for batch in batches if (traces := succeeded(batch))]
+    traces = [trace for batch in good for trace in batch]
+    spans = [(min(t.sent_at for t in batch), max(t.first_token_at for t in batch)) for batch in good]
+    each = [rate(computed(trace), busy_s(trace)) for trace in traces]
+    total = [
+        rate(sum(map(computed, batch)), end - start) for batch, (start, end) in zip(good, spans, strict=True)
+    ]
+    figures = _figures(
+        tokens_per_s=total if cell.concurrency > 1 else each,
+        request_tokens_per_s=each,
+        ttfr_ms=(1000 * ((t.responded_at or t.ended_at) - t.sent_at) for t in traces),
+        est_ppt_ms=(1000 * busy_s(trace) for trace in traces),
+        e2e_ttft_ms=(1000 * trace.ttft_s for trace in traces),
+    )
+    tokens = [computed(trace) for trace in traces]
+    return Measured(_row(cell, phase, "pp", batches, tokens) | figures, spans, sum(tokens))
+
+
+def _decode(cell: Cell, phase: str, batches: Batches) -> Measured:
+    def decoded(trace: Trace) -> int:
+        """The first chunk's tokens were made during the prefill."""
+        return sum(at > trace.first_token_at for at in trace.arrivals)
+
+    good = [traces for batch in batches if (traces := succeeded(batch))]
+    traces = [trace for batch in good for trace in batch]
+    spans = [(min(t.first_token_at for t in batch), max(t.last_token_at for t in batch)) for batch in good]
+    figures = _figures(
+        tokens_per_s=(
+            rate(sum(map(decoded, batch)), end - start)
+            for batch, (start, end) in zip(good, spans, strict=True)
+        ),
+        request_tokens_per_s=(rate(decoded(t), t.last_token_at - t.first_token_at) for t in traces),
+        peak_tokens_per_s=(peak_rate([at for trace in batch for at in trace.arrivals]) for batch in good),
+        request_peak_tokens_per_s=(peak_rate(trace.arrivals) for trace in traces),
+    )
+    row = _row(cell, phase, "tg", batches, [trace.tokens for trace in traces])
+    return Measured(row | figures, spans, sum(map(decoded, traces)))
+
+
+def _row(cell: Cell, phase: str, kind: str, batches: Batches, tokens: Sequence[int]) -> Row:
+    name = phase + kind if phase else f"{kind}{getattr(cell, kind)}"
+    test = name + (f" @ d{cell.depth}" if cell.depth else "") + cell.scenario
+    blank: Row = {column.key: None for column in (*SEVERAL_STREAMS, *TIMES)}
+    traces = [trace for batch in batches for trace in batch]
+    return row_of(cell, test, traces, phase + kind) | {"tokens": mean(tokens)} | blank
+
+
+def _figures(**series: Iterable[float | None]) -> Row:
+    row: Row = {}
+    for key, each in series.items():
+        values = [value for value in each if value is not None]
+        row |= {key: mean(values), f"{key}_std": deviation(values), **noise(key, values)}
+    return row

@@ -1,0 +1,195 @@
+"""Rising concurrency: the DSpark grid report's table, by `sglang.bench_serving`'s definitions."""
+
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import groupby, pairwise, product
+
+from sparkconsole.bench.load import CHAT, COMPLETIONS
+from sparkconsole.bench.probe import Pace
+from sparkconsole.bench.run import Cell, Row, Run
+from sparkconsole.bench.settings import Settings
+from sparkconsole.bench.statistics import interpolated, mean, rate
+from sparkconsole.bench.suites.base import (
+    WARM_UP_TOKENS,
+    Measured,
+    Rig,
+    Suite,
+    highest,
+    noise,
+    plot_of,
+    row_of,
+    succeeded,
+    whole_span,
+)
+from sparkconsole.bench.tables import Column, Plot, Table, table_of
+from sparkconsole.bench.trace import Trace
+from sparkconsole.units import number
+
+# The longest prompt and answer. Lengths are uniform from 1 to these.
+SCENARIOS = {
+    "chat_short": (512, 256),
+    "chat_standard": (1000, 256),
+    "generation_standard": (1000, 1000),
+    "summarization": (8000, 1000),
+    "rag_medium": (4000, 512),
+    "long_context_probe": (16000, 512),
+    "decode_heavy": (512, 2000),
+    "long_rag": (32000, 512),
+    "stress_generation": (1000, 1000),
+    "stress_standard": (1000, 256),
+}
+PHASES: dict[str, dict[str, tuple[int, ...]]] = {
+    "p1_quick": {
+        "chat_standard": (1, 8, 16, 32),
+        "generation_standard": (1, 8, 16, 32),
+        "summarization": (1, 4, 8, 16),
+    },
+    "p2_core": {
+        "chat_short": (1, 8, 16, 32, 64),
+        "chat_standard": (64,),
+        "generation_standard": (64,),
+        "long_context_probe": (1, 2, 4, 8, 16),
+        "rag_medium": (1, 4, 8, 16, 32),
+        "summarization": (32,),
+    },
+    "p3_extension": {
+        "decode_heavy": (1, 8, 16, 32),
+        "long_rag": (1, 2, 4, 8),
+        "stress_generation": (96, 128),
+        "stress_standard": (96, 128),
+    },
+}
+OUTPUT = Column("output_tokens_per_s", "Out tok/s")
+TIMES = {
+    name: [
+        Column(f"{which.lower()}_{name.lower()}_ms", f"{which} {name}(ms)")
+        for which in ("Mean", "P95", "P99")
+    ]
+    for name in ("E2E", "TTFT", "TPOT")
+}
+COLUMNS = [
+    Column("concurrency", "Concurrency", 0),
+    Column("duration_s", "Duration(s)"),
+    Column("succeeded", "Success", 0),
+    Column("requests_per_s", "Req/s"),
+    Column("input_tokens_per_s", "In tok/s"),
+    OUTPUT,
+    Column("total_tokens_per_s", "Total tok/s"),
+    *(column for columns in TIMES.values() for column in columns),
+    Column("mean_itl_ms", "Mean ITL(ms)"),
+]
+FEW_RUNS = 4
+
+
+class Grid(Suite):
+    about = "Throughput and latency at rising concurrency."
+    presets = ("full", *PHASES, *SCENARIOS)
+    ignores = ("depth", "prefix_caching")
+    routes = (COMPLETIONS, CHAT)
+    compared = (OUTPUT, TIMES["TTFT"][0], TIMES["TPOT"][0])
+
+    def choices(self, settings: Settings) -> list[list[Cell]]:
+        brief = settings.model_copy(update={"runs": settings.runs or FEW_RUNS})
+        if settings.preset != "quick":
+            return [_reported(settings, settings.preset)]
+        if settings.pp or settings.tg:
+            return [_custom(brief, 512, 128, levels) for levels in ((1, 8, 16, 32), (1, 4, 8), (1, 4))]
+        return [
+            _reported(settings, "p1_quick"),
+            _reported(brief, "p1_quick"),
+            _custom(brief, 512, 256, (1, 4, 16)),
+            _custom(brief, 128, 64, (1, 4, 8)),
+            _custom(brief, 64, 32, (1, 4)),
+        ]
+
+    def seconds(self, cell: Cell, pace: Pace) -> float:
+        return cell.runs * pace.seconds(cell.pp / 2, cell.tg / 2, cell.concurrency)
+
+    async def measure(self, cell: Cell, rig: Rig) -> list[Measured]:
+        draw = random.Random(cell.name)
+        warm_up, *prompts = [
+            await rig.prompts.make(f"{cell.name} {index}", draw.randint(1, cell.pp), draw.randint(1, cell.tg))
+            for index in range(cell.requests + 1)
+        ]
+        await rig.warm_up([replace(warm_up, new_tokens=min(cell.tg, WARM_UP_TOKENS))])
+        traces = await rig.send(prompts, cell.concurrency)
+        row = row_of(cell, cell.name, traces) | {"phase": cell.phase, "scenario": cell.scenario}
+        tokens = sum(trace.tokens for trace in succeeded(traces))
+        return [Measured(row | load_figures(traces), [whole_span(traces)], tokens)]
+
+    def tables(self, run: Run) -> list[Table]:
+        columns = COLUMNS + [Column("failed", "Failed", 0)] * bool(run.failed)
+        groups = groupby(run.rows, lambda row: (str(row.get("phase")), str(row.get("scenario"))))
+        return [table_of(columns, list(rows), titles) for titles, rows in groups]
+
+    def headline(self, rows: list[Row]) -> str:
+        return f"up to {number(highest(rows, OUTPUT.key))} t/s"
+
+    def plots(self, rows: list[Row]) -> list[Plot]:
+        return [
+            plot_of(column.title, rows, "concurrency", column.key, lambda row: str(row.get("scenario")))
+            for column in (OUTPUT, TIMES["TTFT"][0])
+        ]
+
+
+def load_figures(traces: Sequence[Trace]) -> Row:
+    """Failed requests take their time, and add no tokens."""
+    good, (start, end) = succeeded(traces), whole_span(traces)
+    read, written = sum(trace.prompt_tokens for trace in good), sum(trace.tokens for trace in good)
+    gaps = [1000 * (later.at - earlier.at) for trace in good for earlier, later in pairwise(trace.chunks)]
+    row: Row = {
+        "duration_s": end - start,
+        "succeeded": len(good),
+        "requests_per_s": rate(len(good), end - start),
+        "input_tokens_per_s": rate(read, end - start),
+        "output_tokens_per_s": rate(written, end - start),
+        "total_tokens_per_s": rate(read + written, end - start),
+        "mean_itl_ms": mean(gaps),
+    }
+    series: dict[str, Sequence[float | None]] = {
+        "e2e": [trace.latency_s for trace in good],
+        "ttft": [trace.ttft_s for trace in good],
+        "tpot": [trace.tpot_s for trace in good],
+    }
+    for name, seconds in series.items():
+        values = [1000 * each for each in seconds if each is not None]
+        row |= {f"mean_{name}_ms": mean(values), **noise(f"mean_{name}_ms", values)}
+        row |= {f"p{percent}_{name}_ms": interpolated(values, percent) for percent in (95, 99)}
+    return row
+
+
+def _reported(settings: Settings, preset: str) -> list[Cell]:
+    cells = [
+        cell
+        for phase, scenarios in PHASES.items()
+        for scenario, levels in scenarios.items()
+        if preset in ("full", phase, scenario)
+        for cell in _scenario(settings, phase, scenario, *SCENARIOS[scenario], levels)
+    ]
+    firsts = {cell.name: cell for cell in reversed(cells)}  # Given levels would repeat in each phase.
+    return [cell for cell in cells if firsts[cell.name] is cell]
+
+
+def _custom(settings: Settings, pp: int, tg: int, levels: Sequence[int]) -> list[Cell]:
+    return list(_scenario(settings, "custom", "", pp, tg, levels))
+
+
+def _scenario(
+    settings: Settings, phase: str, name: str, usual_pp: int, usual_tg: int, levels: Sequence[int]
+) -> Iterator[Cell]:
+    for pp, tg, streams in product(
+        settings.pp or [usual_pp], settings.tg or [usual_tg], settings.concurrency or levels
+    ):
+        scenario = name if (pp, tg) == SCENARIOS.get(name) else f"{pp}x{tg}"
+        requests = 32 if streams <= 4 else 8 * streams if streams > 64 else min(512, 16 * streams)
+        runs = settings.runs or max(1, requests // streams)
+        yield Cell(
+            name=f"{scenario} (c{streams})",
+            pp=pp,
+            tg=tg,
+            concurrency=streams,
+            runs=runs,
+            phase=phase,
+            scenario=scenario,
+        )

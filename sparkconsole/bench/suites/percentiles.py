@@ -1,0 +1,136 @@
+"""The spread of single requests: the ktransformers report's table, by evalscope 1.14's definitions."""
+
+from dataclasses import replace
+from itertools import groupby, product
+
+from sparkconsole.bench.probe import Pace
+from sparkconsole.bench.prompts import Prompt
+from sparkconsole.bench.run import Cell, Row, Run
+from sparkconsole.bench.settings import Settings
+from sparkconsole.bench.statistics import nearest_rank, noise_of_percentile, rate
+from sparkconsole.bench.suites.base import (
+    WARM_UP_TOKENS,
+    Measured,
+    Rig,
+    Suite,
+    highest,
+    plot_of,
+    row_of,
+    succeeded,
+    whole_span,
+)
+from sparkconsole.bench.tables import Column, Plot, Table, table_of
+from sparkconsole.units import number
+
+PERCENTS = (10, 25, 50, 66, 75, 80, 90, 95, 98, 99)
+TTFT, TPOT = Column("ttft_s", "TTFT (s)", 4), Column("tpot_s", "TPOT (s)", 4)
+THROUGHPUT = Column("tokens_per_s", "Throughput(tokens/s)", 4)
+COLUMNS = [
+    Column("part", "Percentile"),
+    TTFT,
+    TPOT,
+    Column("latency_s", "Latency (s)", 4),
+    Column("input_tokens", "Input tokens", 0),
+    Column("output_tokens", "Output tokens", 0),
+    THROUGHPUT,
+]
+QUESTIONS = (
+    "Why do some bridges hum in the wind?",
+    "How should I plan a week of meals on a small budget?",
+    "What happens to a star after its fuel runs out?",
+    "Explain how a mortgage works to someone who has never had one.",
+    "Why did the printing press change Europe so quickly?",
+    "How do I find a memory leak in a long-running server?",
+    "What makes sourdough rise without added yeast?",
+    "Compare trains and planes for a journey of 800 kilometres.",
+    "How do vaccines teach the body to recognise a virus?",
+    "Write a short story about a lighthouse keeper's last night.",
+    "What should I look for when buying a used bicycle?",
+    "Why are there two high tides a day?",
+    "How can an adult learn a new language in a year?",
+    "Describe how a search engine ranks pages.",
+    "What would happen if bees disappeared?",
+)
+USUAL_PROMPT_TOKENS = 40
+
+
+class Percentiles(Suite):
+    about = "The spread of single requests, as evalscope has it."
+    presets = ("ktransformers",)
+    ignores = ("depth", "prefix_caching")
+    compared = (TTFT, TPOT, THROUGHPUT)
+
+    def choices(self, settings: Settings) -> list[list[Cell]]:
+        limits = (2048, 512, 128, 32) if settings.preset == "quick" else (2048,)
+        return [
+            [
+                Cell(
+                    name=f"{f'pp{pp}' if pp else 'questions'} tg{tg} (c{streams})",
+                    pp=pp or USUAL_PROMPT_TOKENS,
+                    tg=tg,
+                    concurrency=streams,
+                    runs=settings.runs or max(2, -(-len(QUESTIONS) // streams)),
+                    scenario="" if pp else "questions",
+                )
+                for pp, tg, streams in product(
+                    settings.pp or [0], settings.tg or [limit], settings.concurrency or [1]
+                )
+            ]
+            for limit in limits
+        ]
+
+    def seconds(self, cell: Cell, pace: Pace) -> float:
+        return cell.runs * pace.seconds(cell.pp, cell.tg, cell.concurrency)
+
+    async def measure(self, cell: Cell, rig: Rig) -> list[Measured]:
+        async def prompt(index: int) -> Prompt:
+            if not cell.scenario:
+                return await rig.prompts.make(f"{cell.name} {index}", cell.pp, cell.tg)
+            text = rig.prompts.tag(f"{cell.name} {index}") + QUESTIONS[index % len(QUESTIONS)]
+            return Prompt(text, await rig.prompts.tokens_in(text), cell.tg, may_stop=True)
+
+        await rig.warm_up([replace(await prompt(-1), new_tokens=min(cell.tg, WARM_UP_TOKENS))])
+        traces = await rig.send([await prompt(index) for index in range(cell.requests)], cell.concurrency)
+        good = succeeded(traces)
+        series = {
+            "ttft_s": [trace.ttft_s for trace in good],
+            "tpot_s": [trace.tpot_s for trace in good if trace.tpot_s is not None],
+            "latency_s": [trace.latency_s for trace in good],
+            "input_tokens": [float(trace.prompt_tokens) for trace in good],
+            "output_tokens": [float(trace.tokens) for trace in good],
+            "tokens_per_s": [rate(trace.tokens, trace.latency_s) or 0 for trace in good],
+        }
+        measured = []
+        for percent in PERCENTS:
+            row = row_of(cell, f"{cell.name} {percent}%", traces, f"{percent}%") | {"percentile": percent}
+            for key, values in series.items():
+                row |= {
+                    key: nearest_rank(values, percent),
+                    f"{key}_noise": noise_of_percentile(values, percent),
+                }
+            measured.append(Measured(row, [whole_span(traces)], sum(trace.tokens for trace in good)))
+        return measured
+
+    def tables(self, run: Run) -> list[Table]:
+        tables = []
+        for name, group in groupby(run.rows, lambda row: row.get("cell")):
+            rows = list(group)
+            title = f"{name}: {rows[0].get('requests')} requests, {rows[0].get('failed')} failed"
+            tables.append(table_of(COLUMNS, rows, (title,)))
+        return tables
+
+    def headline(self, rows: list[Row]) -> str:
+        return f"median {number(highest(_medians(rows), THROUGHPUT.key))} t/s"
+
+    def plots(self, rows: list[Row]) -> list[Plot]:
+        def name(row: Row) -> str:
+            return str(row.get("cell")).partition(" (")[0]
+
+        return [
+            plot_of("Median t/s of a request", _medians(rows), "concurrency", THROUGHPUT.key, name),
+            plot_of("Latency (s)", rows, "percentile", "latency_s", lambda row: str(row.get("cell"))),
+        ]
+
+
+def _medians(rows: list[Row]) -> list[Row]:
+    return [row for row in rows if row.get("percentile") == 50]

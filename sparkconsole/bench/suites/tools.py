@@ -1,0 +1,147 @@
+"""Tool calling, scored by the real tool-eval-bench. An imitation would drift from its versions."""
+
+import asyncio
+import json
+import os
+import shutil
+import sys
+import time
+from contextlib import suppress
+from importlib.util import find_spec
+from typing import Any
+
+from sparkconsole.bench.load import CHAT
+from sparkconsole.bench.probe import Pace
+from sparkconsole.bench.run import Cell, Row, Run
+from sparkconsole.bench.settings import Settings
+from sparkconsole.bench.suites.base import Measured, Rig, Suite
+from sparkconsole.bench.tables import Column, Table, table_of
+from worker.errors import InputError, SparkError
+
+SCENARIOS = {"full": 69, "short": 15}
+SCORE = Column("score", "Score", 0)
+RESULT_FILE = "tool-eval-bench.json"
+
+
+class Tools(Suite):
+    about = "Tool calling, scored by tool-eval-bench."
+    presets = tuple(SCENARIOS)
+    ignores = ("pp", "tg", "depth", "concurrency", "runs", "prefix_caching", "corpus")
+    routes = (CHAT,)
+    compared = (SCORE,)
+    quick_s = 900
+
+    def check(self, settings: Settings) -> None:
+        super().check(settings)
+        _program()
+
+    def choices(self, settings: Settings) -> list[list[Cell]]:
+        names = [name for name in SCENARIOS if settings.preset in (name, "quick")]
+        return [[Cell(name=f"{name} set", scenario=name, runs=SCENARIOS[name])] for name in names]
+
+    def seconds(self, cell: Cell, pace: Pace) -> float:
+        """A scenario takes about three turns, which share most of their prompt."""
+        return cell.runs * pace.seconds(1000, 300)
+
+    async def measure(self, cell: Cell, rig: Rig) -> list[Measured]:
+        began = time.monotonic()
+        result = await _run(cell, rig)
+        try:
+            scores = result["scores"]
+            lost = scores.get("excluded_scenarios") or []
+            shared: Row = {"cell": cell.name, "version": str(result["tool_eval_bench_version"])}
+            total: Row = {
+                "test": "overall",
+                "part": "",
+                "score": scores["final_score"],
+                "rating": scores["rating"],
+            }
+            total |= {
+                "points": scores["total_points"],
+                "most_points": scores["max_points"],
+                "failed": len(lost),
+            }
+            rows = [
+                {"test": each["label"], "part": each["category"], "score": each["percent"]}
+                | {"points": each["earned"], "most_points": each["max"]}
+                for each in scores["category_scores"]
+            ]
+        except (LookupError, TypeError, AttributeError) as error:
+            raise SparkError(f"cannot read {rig.folder / RESULT_FILE}: it lacks {error}") from error
+        rig.errors.update("the server failed the scenario, which is left out of the score" for _ in lost)
+        rig.note(f"Scored by tool-eval-bench {shared['version']}, on its {cell.name}.")
+        for warning in scores.get("safety_warnings") or []:
+            rig.note(f"Safety: {warning}")
+        # It counts prompt and answer tokens together, so there is no figure for joules per token.
+        overall = Measured(shared | total, [(began, time.monotonic())], 0)
+        return [overall, *(Measured(shared | row, [], 0) for row in rows)]
+
+    def tables(self, run: Run) -> list[Table]:
+        columns = [
+            Column("test", "Category"),
+            SCORE,
+            Column("points", "Points", 0),
+            Column("most_points", "Of", 0),
+        ]
+        return [table_of(columns, run.rows, (self.headline(run.rows),))]
+
+    def headline(self, rows: list[Row]) -> str:
+        return f"Score: {SCORE.text(rows[0])} / 100, {rows[0].get('rating')}"
+
+
+def _program() -> list[str]:
+    if find_spec("tool_eval_bench"):
+        return [sys.executable, "-m", "tool_eval_bench"]
+    if path := shutil.which("tool-eval-bench"):
+        return [os.path.abspath(path)]  # noqa: PTH100
+    raise InputError(
+        "tool-eval-bench is not installed", f"`{sys.executable} -m pip install tool-eval-bench` adds it"
+    )
+
+
+async def _run(cell: Cell, rig: Rig) -> Any:
+    connection = rig.server.generator.connection
+    client, output = connection.client, rig.folder / RESULT_FILE
+    # Without --base-url it would try this machine's usual ports, and its own variables could name a host.
+    flags = [f"--base-url={client.base_url}", f"--model={client.model}", f"--timeout={connection.patience_s}"]
+    flags += ["--json", f"--json-file={output}", "--no-live", *["--short"] * (cell.scenario == "short")]
+    env = {name: value for name, value in os.environ.items() if not name.startswith("TOOL_EVAL_")}
+    env |= {"TOOL_EVAL_API_KEY": client.api_key or "", "NO_PROXY": "*", "no_proxy": "*"}
+    output.unlink(missing_ok=True)
+    (rig.folder / ".env").touch()  # Or it would read the nearest one above.
+    process = await asyncio.create_subprocess_exec(
+        *_program(),
+        *flags,
+        cwd=rig.folder,
+        env=env,
+        stdin=asyncio.subprocess.DEVNULL,
+        stdout=asyncio.subprocess.PIPE,
+        stderr=asyncio.subprocess.STDOUT,
+        limit=2**24,
+        process_group=0,
+    )
+    try:
+        last_words = await _follow(process, rig)
+    finally:
+        with suppress(ProcessLookupError):
+            process.kill()
+        await process.wait()
+    with suppress(OSError, ValueError):
+        if isinstance(result := json.loads(output.read_bytes()), dict) and "scores" in result:
+            return result
+    raise SparkError(f"tool-eval-bench gave no score: {last_words}")
+
+
+async def _follow(process: asyncio.subprocess.Process, rig: Rig) -> str:
+    assert process.stdout
+    last_words = "it said nothing"
+    async for line in process.stdout:
+        text = line.decode(errors="replace").strip()
+        with suppress(ValueError, AttributeError):
+            event = json.loads(text)
+            text = event.get("message", "")
+            if event.get("event") == "scenario_result":
+                rig.tick()
+        last_words = text or last_words
+    await process.wait()
+    return last_words

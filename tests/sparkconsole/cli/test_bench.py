@@ -1,0 +1,162 @@
+import json
+import signal
+
+import pytest
+
+from tests.support.commands import finish, one_error, wait_for
+from tests.support.scripted import Script, running
+
+SMALL = ["--pp", "64", "--tg", "8", "--runs", "2"]
+
+
+def test_a_url_is_measured_kept_exported_and_compared(sandbox):
+    with running(Script(context=1000, key="sesame-1234")) as server:
+        flags = ["bench", "--url", server.url, *SMALL, "--depth", "0", "100", "5000"]
+        assert "give --api-key" in sandbox.refused(*flags, status=1)
+        result = json.loads(
+            sandbox.run(*flags, "--api-key", "sesame-1234", "--json", "-o", "first.JSON").stdout
+        )
+    assert [row["test"] for row in result["rows"]] == ["pp64", "tg8", "pp64 @ d100", "tg8 @ d100"]
+    assert {"tokens_per_s", "peak_tokens_per_s", "ttfr_ms", "e2e_ttft_ms", "failed", "mean_power_w"} <= {
+        *result["rows"][0]
+    }
+    assert (
+        result["skipped"] == ["pp64 tg8 @ d5000 (c1)"] and result["complete"] and "sesame" not in str(result)
+    )
+    assert result["target"]["machines"][0]["cores"] > 0
+    assert "tg " in sandbox.run("results").stdout
+    table = sandbox.run("results", "1", "--format", "md").stdout
+    assert "| model | test | t/s | peak t/s | ttfr (ms) | est_ppt (ms) | e2e_ttft (ms) |" in table
+    assert "Skipped pp64 tg8 @ d5000 (c1): it needs 5,072 tokens" in table
+    compared = sandbox.run("results", "1", "first.JSON", "--plot").stdout
+    assert "≈ +0.0%" in compared and "Decode t/s against depth" in compared and "b file 2 c1" in compared
+    sandbox.assert_nothing_left()
+
+
+def test_an_interrupted_run_resumes_and_failures_are_measured_again(sandbox):
+    def breaks(body):
+        return body["max_tokens"] == 30 and next(hows, None)
+
+    with running(Script(breaks=breaks, context=1000, refuses=("max_model_len",))) as server:
+        flags = ["bench", "--url", server.url, "--pp", "64", "--tg", "20,30,2000", "--runs", "2", "--json"]
+        hows = iter(["silence", "event"])
+        process = sandbox.start(*flags)
+        wait_for(lambda: any(each["max_tokens"] == 30 for each in server.requests))
+        process.send_signal(signal.SIGINT)
+        cut = finish(process, 130)
+        first = json.loads(cut.stdout)
+        assert len(first["rows"]) == 2 and not first["complete"] and "--resume" in cut.stderr
+
+        server.requests.clear()
+        failed = sandbox.run(*flags, "--resume", status=1)
+        second = json.loads(failed.stdout)
+        assert second["rows"][:2] == first["rows"] and [row["failed"] for row in second["rows"]] == [
+            0,
+            0,
+            1,
+            1,
+        ]
+        assert not any(each["max_tokens"] == 20 for each in server.requests)
+        assert second["skipped"] == ["pp64 tg2000 @ d0 (c1)"] and "1 of its requests failed" in one_error(
+            failed.stderr
+        )
+
+        third = json.loads(sandbox.run("bench", "--url", server.url, "--resume", "--json").stdout)
+        assert (third["id"], third["failed"], len(third["rows"])) == (1, 0, 4)
+        assert "has cells left" in sandbox.refused(*flags, "--resume", status=2)
+
+
+def test_a_server_that_dies_leaves_its_cell_to_do(sandbox):
+    def breaks(body):
+        if body["max_tokens"] == 30:
+            server.refuses = ("/v1/chat/completions",)
+
+    with running(Script(breaks=breaks)) as server:
+        ended = sandbox.run(
+            "bench", "--url", server.url, "--pp", "64", "--tg", "20", "30", "40", "--json", status=1
+        )
+    assert "stopped answering during pp64 tg30" in one_error(ended.stderr)
+    assert [cell["state"] for cell in json.loads(ended.stdout)["cells"]] == ["done", "pending", "pending"]
+
+
+def test_the_real_tool_eval_bench_gives_the_score(sandbox):
+    with running(Script(most_tokens=3, key="sesame-1234")) as server:
+        flags = ["bench", "--url", server.url, "--suite", "tools", "--preset", "short", "--json"]
+        result = json.loads(sandbox.run(*flags, env={"SPARKCONSOLE_API_KEY": "sesame-1234"}).stdout)
+    theirs = json.loads((sandbox.folder / "state/sparkconsole/results/1/tool-eval-bench.json").read_text())
+    overall = result["rows"][0]
+    assert (overall["score"], overall["rating"], overall["most_points"]) == (
+        theirs["final_score"],
+        theirs["rating"],
+        30,
+    )
+    assert sum("tools" in each for each in server.requests) >= 15
+    assert f"Score: {overall['score']} / 100, ★" in sandbox.run("results", "1").stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "message"),
+    [
+        (["bench", "local"], 1, "local is not serving"),
+        (["bench", "local", "--url", "x"], 2, "not both"),
+        (["bench", "-o", "out.txt"], 2, ".md, .json or .csv"),
+        (["tune", "--pp", "1,2"], 2, "one load"),
+        (["results", "7"], 2, "there is no run 7"),
+    ],
+)
+def test_what_cannot_be_done_is_named(sandbox, arguments, status, message):
+    assert message in sandbox.refused(*arguments, status=status)
+
+
+def test_tune_compares_the_splits_saves_the_fastest_and_restores_what_was_serving(sandbox, tiny_model):
+    sandbox.write_layout(tiny_model, top="context = 512", serve='api_key = "sesame-1234"')
+    sandbox.run("up", "tiny", "--set", "serve.max_requests=3")
+    pids = sandbox.status()["nodes"][0]["engine_pids"]
+    grid = json.loads(
+        sandbox.run("bench", "--suite", "grid", *SMALL, "--concurrency", "1", "4", "--json").stdout
+    )
+    assert [(row["succeeded"], row["failed"]) for row in grid["rows"]] == [(2, 0), (8, 0)]
+    assert grid["target"]["layout"]["serve"] == {
+        "port": sandbox.port,
+        "api_key": "<secret>",
+        "max_requests": 3,
+    }
+
+    assert "Stop tiny, and start it again" in sandbox.refused("tune", "tiny", *SMALL, status=1)
+    assert sandbox.status()["nodes"][0]["engine_pids"] == pids
+
+    result = json.loads(sandbox.run("tune", "tiny", *SMALL, "--yes", "--json").stdout)
+    best, *others = result["rows"]
+    assert sorted((row["tp"], row["pp"]) for row in result["rows"]) == [(1, 1), (1, 2), (2, 1)]
+    assert all(0 < row["decode_tokens_per_s"] <= best["decode_tokens_per_s"] for row in others)
+    assert (result["winner"], result["restored"]) == (best["candidate"], ["tiny"])
+    status = sandbox.status()
+    assert (status["layout"], status["state"], len(status["nodes"])) == ("tiny", "serving", 2)
+    commands = json.loads(sandbox.run("up", result["saved_as"], "--dry-run", "--json").stdout)["nodes"]
+    assert len(commands) == best["tp"] * best["pp"]
+    sandbox.run("down")
+    sandbox.assert_nothing_left()
+
+
+def test_tune_states_downloads_first_and_goes_on_after_a_failure(sandbox, tiny_model, tmp_path):
+    sandbox.write_layout("acme/absent", "remote", ["local"])
+    sandbox.write_layout(tmp_path / "missing", "broken", ["local"])
+    sandbox.write_layout(tiny_model, "whole", ["local"], top="context = 512")
+    offline = {"HF_HUB_OFFLINE": "1", "HF_ENDPOINT": "http://127.0.0.1:1"}
+    assert "Download acme/absent to local" in sandbox.refused(
+        "tune", "remote", "whole", status=1, env=offline
+    )
+    shown = sandbox.run("tune", "broken", "whole", *SMALL).stdout
+    assert shown.startswith("Fastest: whole (") and "broken (builtin · one rank) failed: " in shown
+    sandbox.assert_nothing_left()
+
+
+@pytest.mark.full
+def test_an_interrupted_tune_restores_what_was_serving(sandbox, tiny_model):
+    sandbox.write_layout(tiny_model, hosts=["local"], top="context = 4096")
+    sandbox.run("up", "tiny")
+    process = sandbox.start("tune", "tiny", "--yes", "--tg", "2000", "--runs", "100")
+    wait_for(lambda: (sandbox.folder / "state/sparkconsole/results/1/run.json").exists(), 120)
+    process.send_signal(signal.SIGINT)
+    finish(process, 130)
+    assert [sandbox.status()[key] for key in ("layout", "state")] == ["tiny", "serving"]
