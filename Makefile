@@ -5,7 +5,7 @@ BIN := .venv/bin
 LLAMA := $(shell command -v llama-server >/dev/null || ! command -v micromamba >/dev/null || echo .venv/llama.cpp/bin/llama-server)
 export PATH := $(PATH):$(CURDIR)/.venv/llama.cpp/bin
 
-.PHONY: run test test-full lint benchmark benchmark-serving benchmark-cluster benchmark-console benchmark-planner benchmark-faults calibrate screenshot clean
+.PHONY: run test test-full lint benchmark benchmark-serving benchmark-client benchmark-cluster benchmark-console benchmark-planner benchmark-faults calibrate screenshot clean
 
 run: .venv/.engine
 	@$(BIN)/sparkconsole $(LAYOUT)
@@ -13,7 +13,7 @@ run: .venv/.engine
 test: .venv/.dev $(LLAMA)
 	$(BIN)/pytest -m "not full"
 
-test-full: .venv/.dev $(LLAMA)
+test-full: .venv/.dev .venv/.clients $(LLAMA)
 	$(BIN)/pytest
 
 lint: .venv/.dev
@@ -28,6 +28,10 @@ benchmark: .venv/.engine
 benchmark-serving: .venv/.engine
 	$(BIN)/python -m benchmarks.serving
 	$(BIN)/python -m benchmarks.crowd
+
+benchmark-client: .venv/.dev .venv/.clients
+	$(BIN)/python -m benchmarks.load
+	$(BIN)/python -m benchmarks.agreement
 
 benchmark-cluster: .venv/.dev
 	$(BIN)/python -m benchmarks.cluster
@@ -53,6 +57,12 @@ clean:
 
 .venv/llama.cpp/bin/llama-server: | $(BIN)/pip
 	micromamba create --quiet --yes --prefix "$(CURDIR)/.venv/llama.cpp" --channel conda-forge 'llama.cpp=*=cpu*'
+
+# Other people's benchmark tools, in an environment of their own, since they pin what we use.
+.venv/.clients: | $(BIN)/pip
+	$(PYTHON) -m venv .venv/clients
+	.venv/clients/bin/pip install --quiet llama-benchy==0.4.0 'evalscope[perf]==1.14.1' tool-eval-bench==3.0.0
+	@touch $@
 
 $(BIN)/pip:
 	@test -n "$(PYTHON)" || { echo "sparkconsole needs Python 3.11 or later" >&2; exit 1; }
