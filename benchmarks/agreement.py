@@ -32,7 +32,7 @@ Figures = dict[str, float]
 def rows_of(url: str, **settings: object) -> list[Row]:
     async def work() -> list[Row]:
         async with Watched(url, None, None, None, Prompter()) as feed:
-            await feed.settled()
+            await feed.reach()
             return (await Benchmark(feed, Settings(**settings)).measure()).rows
 
     return asyncio.run(work())

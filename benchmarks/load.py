@@ -32,7 +32,7 @@ def serve(core: int, tokens_per_s: int, pipe: Connection) -> None:
 async def errors(url: str, tokens_per_s: int) -> dict[str, float]:
     """In percent of the timetable's own figures."""
     async with Watched(url, None, None, None, Prompter()) as feed:
-        await feed.settled()
+        await feed.reach()
         began, worked = time.monotonic(), time.process_time()
         burst = Settings(pp=[1000], tg=[ANSWER_TOKENS], concurrency=[STREAMS], runs=1)
         _, depth = (await Benchmark(feed, burst).measure()).rows

@@ -115,8 +115,8 @@ class Client:
                     yield delta
 
     @asynccontextmanager
-    async def connected(self, patience_s: float | None = None) -> AsyncIterator["Connection"]:
-        """By default it waits for ever: a long prompt takes minutes, and a dead engine hangs up.
+    async def connected(self) -> AsyncIterator["Connection"]:
+        """It waits for ever: a long prompt takes minutes, and a dead engine hangs up.
 
         It ignores proxy settings, which are for the internet and would swallow a request to the LAN.
         """
@@ -125,10 +125,10 @@ class Client:
         headers = {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
         async with aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE_S, ssl=self._certificates()),
-            timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_TIMEOUT_S, sock_read=patience_s),
+            timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_TIMEOUT_S),
             headers=headers | {"Accept-Encoding": "identity"},  # A compressor would hold tokens back.
         ) as session:
-            yield Connection(self, session, patience_s)
+            yield Connection(self, session)
 
     def _certificates(self) -> ssl.SSLContext | bool:
         """The same that the hub is checked with; a Mac's Python may have none of its own."""
@@ -145,7 +145,6 @@ class Connection:
 
     client: Client
     session: "aiohttp.ClientSession"
-    patience_s: float | None
 
     async def events(self, route: str, body: dict[str, Any]) -> AsyncGenerator[Event]:
         is_complete = False
@@ -177,8 +176,6 @@ class Connection:
                 if response.status >= 300:
                     raise _refusal(response.status, await _start_of(response.content.iter_any()))
                 yield response.content.iter_any()
-        except aiohttp.SocketTimeoutError as error:
-            raise InterruptedAnswerError(f"the engine sent nothing for {self.patience_s:g} s") from error
         except aiohttp.ClientError as error:
             cause = "closed" if isinstance(error, aiohttp.ClientPayloadError) else error
             raise InterruptedAnswerError(f"lost the connection to the engine ({cause})") from error
@@ -209,7 +206,7 @@ async def _events(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
 def _checked(data: bytes) -> Event:
     content = None
     with suppress(AttributeError, TypeError, ValueError, OverflowError, RecursionError):
-        event = _read_event(content := json.loads(data))
+        event = _read_event(content := json.loads(data.decode()))
         if all(isinstance(delta.text, str) for delta in event.deltas):
             return event
     expected = "in the OpenAI format" if isinstance(content, dict) else "a JSON object"

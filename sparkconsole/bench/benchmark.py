@@ -10,6 +10,7 @@ from importlib.metadata import version
 from sparkconsole.bench import history
 from sparkconsole.bench.corpus import Corpus, open_corpus
 from sparkconsole.bench.countdown import Countdown
+from sparkconsole.bench.load import Generator
 from sparkconsole.bench.meter import Meter
 from sparkconsole.bench.probe import HELLO, Server, probe
 from sparkconsole.bench.prompts import Prompts, local_count
@@ -67,9 +68,10 @@ class Benchmark:
         reading = await self._feed.refresh()
         client = await self._feed.client()
         self._require_the_same(_target(self._feed, client.model), corpus)
-        async with client.connected(settings.timeout) as connection:
+        async with client.connected() as connection:
             context = reading.launch.context if reading.launch else None
-            server = await probe(connection, self._suite.routes, corpus, count, context, self._salt)
+            generator = Generator(connection, settings.timeout, count=count)
+            server = await probe(generator, self._suite.routes, corpus, context, self._salt)
             run = self.run = self.run or self._begin(server, corpus)
             with history.held(run):
                 collecting = asyncio.create_task(self._collect())

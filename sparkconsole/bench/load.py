@@ -1,8 +1,9 @@
 """The load generator."""
 
 import asyncio
-from collections.abc import Callable, Sequence
-from contextlib import aclosing
+import gc
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import aclosing, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,10 +23,6 @@ EXTRAS = (
     "temperature",
     "system",
 )
-
-
-def now() -> float:
-    return asyncio.get_running_loop().time()
 
 
 @dataclass(frozen=True)
@@ -56,19 +53,29 @@ class Dialect:
 @dataclass(frozen=True)
 class Generator:
     connection: Connection
-    dialect: Dialect
+    patience_s: float
+    dialect: Dialect = Dialect()
     count: Count | None = None
 
     async def send(self, prompt: Prompt) -> Trace:
         """A failure is a result too, and is kept in the trace."""
         body = self.dialect.body(prompt)
-        trace = Trace(now(), prompt.tokens)
+        clock = asyncio.get_running_loop().time
+        trace = Trace(renewed_at := clock(), prompt.tokens)
         try:
-            async with aclosing(self.connection.events(self.dialect.route, body)) as events:
+            async with (
+                asyncio.timeout(self.patience_s) as limit,
+                aclosing(self.connection.events(self.dialect.route, body)) as events,
+            ):
                 async for event in events:
-                    trace.add(event, now())
+                    trace.add(event, at := clock())
+                    if at - renewed_at > self.patience_s / 100:  # A timer for each token costs too much.
+                        limit.reschedule((renewed_at := at) + self.patience_s)
+        except TimeoutError:
+            trace.error = SparkError(f"the engine sent nothing for {self.patience_s:g} s")
         except SparkError as error:
-            trace.error, trace.ended_at = error, now()
+            trace.error = error
+        trace.ended_at = clock() if trace.error else trace.ended_at
         return trace
 
     async def send_all(
@@ -82,12 +89,25 @@ class Generator:
                 ended[index] = await self.send(prompt)
                 on_end()
 
-        async with asyncio.TaskGroup() as group:
-            for _ in range(streams):
-                group.create_task(stream())
+        with _no_full_collections():
+            async with asyncio.TaskGroup() as group:
+                for _ in range(streams):
+                    group.create_task(stream())
+                    await asyncio.sleep(0)  # Or each request's time would include the making of all others.
         traces = [ended[index] for index in range(len(prompts))]
         for trace in traces:  # Only now, since counting takes time from the streams or from the server.
             if self.count and trace.texts and not trace.error and not trace.reported_tokens:
                 trace.tokenized = await self.count("".join(trace.texts))
             trace.texts.clear()
         return traces
+
+
+@contextmanager
+def _no_full_collections() -> Iterator[None]:
+    """One takes a tenth of a second, and the tokens that wait meanwhile would make a false peak."""
+    young, middle, old = gc.get_threshold()
+    gc.set_threshold(min(young, 2000), middle, 2**30)
+    try:
+        yield
+    finally:
+        gc.set_threshold(young, middle, old)

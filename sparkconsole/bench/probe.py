@@ -1,12 +1,13 @@
 """Finding out what a server accepts, how it counts, and roughly how fast it is."""
 
+import asyncio
 import math
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 from sparkconsole.bench.corpus import Corpus
-from sparkconsole.bench.load import EXTRAS, Dialect, Generator, now
+from sparkconsole.bench.load import EXTRAS, Dialect, Generator
 from sparkconsole.bench.prompts import Count, Prompt, Prompts, Ruler
 from sparkconsole.bench.statistics import mean
 from sparkconsole.bench.trace import Trace
@@ -53,17 +54,16 @@ class Server:
 
 
 async def probe(
-    connection: Connection,
+    generator: Generator,
     routes: tuple[str, ...],
     corpus: Corpus,
-    count: Count | None,
     context: int | None,
     salt: int,
 ) -> Server:
-    dialect = await _dialect(connection, routes)
+    connection, dialect = generator.connection, await _dialect(generator, routes)
     context = await _context(connection) or context
-    count = count or await _servers_count(connection)
-    generator = Generator(connection, dialect, count)
+    count = generator.count or await _servers_count(connection)
+    generator = replace(generator, dialect=dialect, count=count)
     hello = await _answer(generator, replace(HELLO, context=""))
     ruler = await _templated(generator, hello, Ruler(count))
 
@@ -87,12 +87,12 @@ async def probe(
     return Server(generator, ruler, pace, await _latency_s(connection), context, sample.has_usage)
 
 
-async def _dialect(connection: Connection, routes: tuple[str, ...]) -> Dialect:
+async def _dialect(generator: Generator, routes: tuple[str, ...]) -> Dialect:
     refusals: list[SparkError] = []
 
     async def accepts(dialect: Dialect) -> bool:
         try:
-            await _answer(Generator(connection, dialect), HELLO)
+            await _answer(replace(generator, dialect=dialect), HELLO)
         except SparkError as error:
             if refused_with(error) in (401, 403):
                 raise
@@ -170,7 +170,7 @@ async def _context(connection: Connection) -> int | None:
 
 async def _latency_s(connection: Connection) -> float:
     """The mean of three round trips that compute nothing."""
-    trips = []
+    trips, now = [], asyncio.get_running_loop().time
     for _ in range(3):
         began = now()
         with suppress(SparkError):

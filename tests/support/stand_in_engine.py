@@ -141,6 +141,8 @@ class Handler(BaseHTTPRequestHandler):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         if not self.is_allowed():
             return None
+        if not self.path.endswith("/completions"):
+            return self.answer(404, '{"detail": "Not Found"}')
         if request["model"] != NAME or FAULT == "no token":
             return self.answer(500, '{"error": {"message": "EngineCore encountered an issue."}}')
         while mood() == "hung before the request":  # The gauges are set after a step, so it is never counted.

@@ -100,10 +100,10 @@ def _program() -> list[str]:
 
 
 async def _run(cell: Cell, rig: Rig) -> Any:
-    connection = rig.server.generator.connection
-    client, output = connection.client, rig.folder / RESULT_FILE
+    generator = rig.server.generator
+    client, output = generator.connection.client, rig.folder / RESULT_FILE
     # Without --base-url it would try this machine's usual ports, and its own variables could name a host.
-    flags = [f"--base-url={client.base_url}", f"--model={client.model}", f"--timeout={connection.patience_s}"]
+    flags = [f"--base-url={client.base_url}", f"--model={client.model}", f"--timeout={generator.patience_s}"]
     flags += ["--json", f"--json-file={output}", "--no-live", *["--short"] * (cell.scenario == "short")]
     env = {name: value for name, value in os.environ.items() if not name.startswith("TOOL_EVAL_")}
     env |= {"TOOL_EVAL_API_KEY": client.api_key or "", "NO_PROXY": "*", "no_proxy": "*"}

@@ -7,6 +7,7 @@ import pytest
 from pytest import approx
 
 from sparkconsole.bench.corpus import Corpus
+from sparkconsole.bench.load import Generator
 from sparkconsole.bench.probe import probe
 from sparkconsole.bench.prompts import Prompts
 from sparkconsole.bench.settings import read_settings
@@ -25,8 +26,10 @@ def measure(script, count=None, **typed):
 
     async def work():
         suite = SUITES[(settings := read_settings(typed)).suite]
-        async with serving(script), Client(script.url, "scripted").connected(settings.timeout) as connection:
-            server = await probe(connection, suite.routes, CORPUS, count, None, salt=0)
+        async with serving(script), Client(script.url, "scripted").connected() as connection:
+            server = await probe(
+                Generator(connection, settings.timeout, count=count), suite.routes, CORPUS, None, salt=0
+            )
             script.requests.clear()
             notes = server.notes
             rig = Rig(server, Prompts(CORPUS, server.ruler, 0), Path(), lambda: None, notes.append)
@@ -220,7 +223,7 @@ def test_a_server_that_cannot_be_used_is_named(script, message):
 def test_the_default_is_quick_at_any_speed(suite, prefill, decode):
     async def work():
         async with serving(script), Client(script.url, "scripted").connected() as connection:
-            return await probe(connection, SUITES[suite].routes, CORPUS, None, None, 0)
+            return await probe(Generator(connection, 60), SUITES[suite].routes, CORPUS, None, 0)
 
     script = Script(first_s=0, prompt_token_s=1 / prefill, gaps_s=(1 / decode,))
     server = in_exact_time(work())

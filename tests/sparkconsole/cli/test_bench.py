@@ -108,6 +108,7 @@ def test_what_cannot_be_done_is_named(sandbox, arguments, status, message):
     assert message in sandbox.refused(*arguments, status=status)
 
 
+@pytest.mark.full
 def test_tune_compares_the_splits_saves_the_fastest_and_restores_what_was_serving(sandbox, tiny_model):
     sandbox.write_layout(tiny_model, top="context = 512", serve='api_key = "sesame-1234"')
     sandbox.run("up", "tiny", "--set", "serve.max_requests=3")
@@ -138,16 +139,19 @@ def test_tune_compares_the_splits_saves_the_fastest_and_restores_what_was_servin
     sandbox.assert_nothing_left()
 
 
-def test_tune_states_downloads_first_and_goes_on_after_a_failure(sandbox, tiny_model, tmp_path):
-    sandbox.write_layout("acme/absent", "remote", ["local"])
-    sandbox.write_layout(tmp_path / "missing", "broken", ["local"])
-    sandbox.write_layout(tiny_model, "whole", ["local"], top="context = 512")
+def test_tune_states_downloads_goes_on_after_a_failure_and_restores(sandbox, stand_ins, tiny_model, tmp_path):
+    for name, model in {"remote": "acme/absent", "broken": tmp_path / "missing", "whole": tiny_model}.items():
+        sandbox.write_layout(model, name, ["local"], top='engine = "vllm"')
+    sandbox.run("up", "whole", "--set", "context=999")
     offline = {"HF_HUB_OFFLINE": "1", "HF_ENDPOINT": "http://127.0.0.1:1"}
-    assert "Download acme/absent to local" in sandbox.refused(
-        "tune", "remote", "whole", status=1, env=offline
-    )
-    shown = sandbox.run("tune", "broken", "whole", *SMALL).stdout
-    assert shown.startswith("Fastest: whole (") and "broken (builtin · one rank) failed: " in shown
+    refusal = sandbox.refused("tune", "remote", "whole", status=1, env=offline)
+    assert "Download acme/absent to local. Stop whole, and start it again" in refusal
+    shown = sandbox.run("tune", "broken", "whole", *SMALL, "--set", "cluster.nodes=1", "--yes").stdout
+    assert shown.startswith("Fastest: whole (") and "broken (vllm · one rank) failed: " in shown
+    assert [sandbox.status()[key] for key in ("layout", "state")] == ["whole", "serving"]
+    assert ["999" in call["argv"] for call in stand_ins.calls("vllm", "serve")] == [True, False, True]
+    assert "nodes = 1" in (sandbox.folder / "config/sparkconsole/layouts/whole-tuned.toml").read_text()
+    sandbox.run("down")
     sandbox.assert_nothing_left()
 
 
