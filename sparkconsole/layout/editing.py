@@ -11,7 +11,7 @@ from sparkconsole.layout.files import read_text
 from sparkconsole.layout.flags import lift_flags
 from sparkconsole.layout.loading import apply_override, load_layout, read_table, resolve_layout
 from sparkconsole.layout.memory import PATH_KEYS, Choice
-from sparkconsole.layout.toml import Table, normalise_key
+from sparkconsole.layout.toml import Table
 from sparkconsole.layout.writing import layout_text
 from worker.drivers import driver_for
 from worker.errors import InputError
@@ -19,6 +19,7 @@ from worker.spec.layout import Layout
 from worker.store.cache import HubModel, is_path
 from worker.stored import write_atomically
 
+COUNT_KEYS = ("context", "cluster.nodes", "parallel.tp", "parallel.pp", "parallel.dcp")
 # What one engine understands means nothing to the next.
 ENGINES_OWN = (
     "image",
@@ -55,13 +56,8 @@ class Draft:
         for override in base.overrides:
             apply_override(override, self._table)
         lift_flags(self._table, driver_for(base.layout))
-        for key in (normalise_key(override.partition("=")[0]) for override in base.overrides):
-            if (
-                key.count(".") < 2
-                and self.value(key)
-                and isinstance(value := base.layout.value_of(key), int | float)
-            ):
-                _set(self._table, key, value)  # An override is text, and the file should have the number.
+        for key in filter(self.value, COUNT_KEYS):  # An override is text, and a file may quote a number.
+            _set(self._table, key, _typed(key, self.value(key)))
         # Relative paths would mean something else in the user's folder.
         for key in (*PATH_KEYS, "runtime.mods"):
             if self.value(key):
@@ -95,7 +91,7 @@ class Draft:
         for model in driver.models(layout).values():
             if not is_path(model):
                 HubModel.parse(model)
-        if (table.get("cluster", {}).get("nodes") or 0) > layout.node_count:
+        if float(table.get("cluster", {}).get("nodes") or 0) > layout.node_count:
             raise InputError(
                 f"cluster.nodes: the split uses only {layout.node_count}; raise parallel.tp or pp"
             )
