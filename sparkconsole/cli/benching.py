@@ -28,6 +28,7 @@ from worker.errors import InputError, SparkError
 STYLES = {"bold": "bold", "muted": "dim", "faint": "dim", "warning": "yellow"}
 STYLES |= {"primary": "blue", "good": "green", "accent": "yellow", "bad": "red"}
 PLOT_ROWS = 16
+REDRAW_S = 1.0  # Drawing takes time from an engine on the same cores.
 
 
 class Output:
@@ -93,7 +94,7 @@ def bench(
             if resumes:
                 benchmark = Benchmark.resuming(feed, _unfinished(feed.reading().layout, settings))
             progress = (benchmark := benchmark or Benchmark(feed, settings)).progress
-            return await terminal.showing(lambda: [("bench", progress())], benchmark.measure())
+            return await terminal.showing(lambda: [("bench", progress())], benchmark.measure(), REDRAW_S)
 
     try:
         result = run(work())
@@ -130,7 +131,7 @@ def tune(
 ) -> None:
     choices = [choose_to_start(name, overrides) for name in dict.fromkeys(layouts) or [None]]
     tuner = Tuner(choices, read_settings(typed), aim, terminal := Terminal(yes), most)
-    ranking = run(terminal.showing(tuner.progress, tuner.tune()))
+    ranking = run(terminal.showing(tuner.progress, tuner.tune(), REDRAW_S))
     output.give(ranking.report())
     if ranking.troubles or not ranking.winner:
         raise SparkError(next(iter(ranking.troubles), "no candidate could be measured"))

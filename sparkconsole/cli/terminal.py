@@ -75,23 +75,25 @@ class Terminal(Prompter):
     async def secret(self, question: str) -> str | None:
         return await self._ask(f"{question}: ", echo=False)
 
-    async def showing(self, rows: Rows, work: Awaitable[T]) -> T:
+    async def showing(self, rows: Rows, work: Awaitable[T], every_s: float = 0.1) -> T:
         """Bars on a terminal; elsewhere, a line for each phase and each further quarter of it."""
         console = Console(stderr=True)
-        drawing = asyncio.create_task(self._draw(rows, console) if console.is_terminal else _narrate(rows))
+        drawing = asyncio.create_task(
+            self._draw(rows, console, every_s) if console.is_terminal else _narrate(rows, every_s)
+        )
         try:
             return await work
         finally:
             drawing.cancel()
             await asyncio.wait([drawing])
 
-    async def _draw(self, rows: Rows, console: Console) -> None:
+    async def _draw(self, rows: Rows, console: Console, every_s: float) -> None:
         with Live(console=console, auto_refresh=False, transient=True) as self._live:
             try:
                 while True:
                     if not self._is_asking:
                         self._live.update(_bars(rows()), refresh=True)
-                    await asyncio.sleep(0.1)
+                    await asyncio.sleep(every_s)
             finally:
                 self._live = None
 
@@ -132,11 +134,11 @@ def _bars(rows: Sequence[tuple[str, Progress | None]]) -> Table:
     return table
 
 
-async def _narrate(rows: Rows) -> None:
+async def _narrate(rows: Rows, every_s: float) -> None:
     told: dict[str, tuple[str, int]] = {}
     while True:
         for name, progress in rows():
             if progress and told.get(name) != (stage := (progress.phase, int(4 * (progress.fraction or 0)))):
                 told[name] = stage
                 tell(f"{name}: {progress.phase} {progress_detail(progress)}".rstrip())
-        await asyncio.sleep(0.1)
+        await asyncio.sleep(every_s)
