@@ -8,6 +8,7 @@ from llguidance.hf import from_tokenizer
 
 from worker.engine.api.errors import Json, RefusalError
 from worker.engine.api.text import Tokenizer
+from worker.engine.api.vetting import require_harmless
 
 ANY_TEXT = "/(?s:.*)/"
 # Room for a new line and its indent. With no bound, a model that is lost writes space until its limit.
@@ -79,7 +80,8 @@ class Vocabulary:
 
     def compile(self, lark: str) -> Guide:
         limits = LLParserLimits(verbose_errors=False)
-        guide = Guide(LLMatcher(self.load(), LLMatcher.grammar_from_lark(lark), log_level=0, limits=limits))
+        require_harmless(grammar := LLMatcher.grammar_from_lark(lark))
+        guide = Guide(LLMatcher(self.load(), grammar, log_level=0, limits=limits))
         guide.allowed()
         guide.check()
         return guide

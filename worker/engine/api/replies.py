@@ -1,5 +1,6 @@
 """OpenAI's shapes for an answer, whole or streamed."""
 
+import asyncio
 import secrets
 import time
 from abc import ABC, abstractmethod
@@ -39,7 +40,9 @@ class Reply(ABC):
         own: list[list[Piece]] = [[] for _ in self.choices]
         async for piece in pieces:
             own[piece.index].append(piece)
-        return {**self._message(self.whole_kind, [_joined(each) for each in own]), "usage": self._usage()}
+        # Thousands of tokens with their logprobs take seconds, in which steps must go on.
+        message = await asyncio.to_thread(self._message, self.whole_kind, [_joined(each) for each in own])
+        return {**message, "usage": self._usage()}
 
     async def chunks(self, pieces: AsyncIterator[Piece]) -> AsyncIterator[Json]:
         """Sends nothing before the first token, since benchmark tools time the first event."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import hmac
+import re
 import time
 from codecs import BOM_UTF8
 from collections.abc import Callable
@@ -29,6 +30,9 @@ from worker.errors import SparkError
 MAX_BODY_BYTES = 32 * 2**20
 MAX_WAITING_REQUESTS = 4096
 
+# An escaped backslash or a whole pair, which stay; or half of a pair, as JavaScript leaves on cutting a text.
+_SURROGATE = re.compile(rb"(\\\\|\\ud[89ab]\w\w\\ud[c-f]\w\w)|\\ud[89a-f]\w\w", re.IGNORECASE)
+
 B = TypeVar("B", bound=BaseModel)
 
 
@@ -40,6 +44,12 @@ def create_app(service: Service, pipeline: Pipeline, api_key: str | None) -> Fas
         if api_key and not hmac.compare_digest(offered.encode(), api_key.encode()):
             message = "the API key is missing or wrong; `sparkconsole status` shows it"
             raise RefusalError(message, code="invalid_api_key", status=401)
+        # A browser sends any other type without asking first.
+        is_json = request.headers.get("content-type", "").lower().startswith("application/json")
+        if not (api_key or is_json) and request.method == "POST" and "origin" in request.headers:
+            raise RefusalError(
+                "web pages may call this API only if it has a key; set serve.api_key", status=403
+            )
 
     async def refuse(request: Request, error: Exception) -> Response:
         status, body = describe(error)
@@ -93,8 +103,12 @@ def create_app(service: Service, pipeline: Pipeline, api_key: str | None) -> Fas
     @keyed.post("/tokenize")
     async def tokenize(request: Request) -> Response:
         fields = await _read_json(request)
-        body = _validated(ChatBody, fields) if "messages" in fields else _validated(CompletionBody, fields)
-        tokens = [token for prompt in await asyncio.to_thread(service.tokenize, body) for token in prompt]
+        prompts = await asyncio.to_thread(
+            lambda: service.tokenize(
+                _validated(ChatBody, fields) if "messages" in fields else _validated(CompletionBody, fields)
+            )
+        )
+        tokens = [token for prompt in prompts for token in prompt]
         return json_response({"count": len(tokens), "max_model_len": service.context, "tokens": tokens})
 
     @keyed.post("/detokenize")
@@ -113,7 +127,7 @@ async def _read_json(request: Request) -> Json:
             content += part
             if len(content) > MAX_BODY_BYTES:
                 raise RefusalError(f"the request is larger than {MAX_BODY_BYTES // 2**20} MiB", status=413)
-        fields: Any = from_json(content.removeprefix(BOM_UTF8), allow_inf_nan=False)
+        fields: Any = _parsed(bytes(content.removeprefix(BOM_UTF8)))
     except ClientDisconnect as error:
         raise RefusalError("the client left before it had sent its request") from error
     except ValueError as error:
@@ -121,6 +135,13 @@ async def _read_json(request: Request) -> Json:
     if not isinstance(fields, dict):
         raise RefusalError("the request should be a JSON object")
     return fields
+
+
+def _parsed(content: bytes) -> Any:
+    try:
+        return from_json(content, allow_inf_nan=False)
+    except ValueError:
+        return from_json(_SURROGATE.sub(lambda match: match[1] or rb"\ufffd", content), allow_inf_nan=False)
 
 
 def _validated(kind: type[B], fields: Json) -> B:

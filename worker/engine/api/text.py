@@ -12,6 +12,7 @@ from worker.spec.model import read_end_tokens
 _UNFINISHED_CHARACTER = "\ufffd"
 # A character has at most four bytes, and so at most four tokens.
 _TOKENS_OF_A_CHARACTER = 4
+_LONGEST_WAIT = 16
 
 
 class Tokenizer:
@@ -28,6 +29,7 @@ class Tokenizer:
         self._backend.no_padding()
         self.end_tokens = read_end_tokens(folder) | ({self.inner.eos_token_id} - {None})
         self.longest_token = max(map(len, self._backend.get_vocab()))
+        self.has_byte_fallback = bool(getattr(self._backend.model, "byte_fallback", False))
         added = self._backend.get_added_tokens_decoder()
         self._special = {token: each.content for token, each in added.items() if each.special}
 
@@ -48,17 +50,34 @@ class Detokenizer:
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
         self._tokenizer = tokenizer
         # Some tokenizers drop the space that starts a text, so new tokens are decoded after the last ones.
-        self._before = list(prompt[-_TOKENS_OF_A_CHARACTER:])
+        # Those must start with a whole character, or byte fallback would spoil the bytes after them too.
+        tails = [list(prompt[-count:]) for count in range(_TOKENS_OF_A_CHARACTER, 2 * _TOKENS_OF_A_CHARACTER)]
+        whole = (tail for tail in tails if not tokenizer.decode(tail).startswith(_UNFINISHED_CHARACTER))
+        self._before = next(whole, [])
         self._pending: list[int] = []
 
     def add(self, tokens: list[int], is_last: bool) -> str:
         self._pending += tokens
-        known = self._tokenizer.decode(self._before)
-        text = self._tokenizer.decode(self._before + self._pending)[len(known) :]
+        text, count = self._after(self._before, self._pending), len(self._pending)
         if not is_last and (not text or text.endswith(_UNFINISHED_CHARACTER)):
-            return ""
-        self._before, self._pending = self._pending, []
+            text, count = self._settled(text)
+        if count:
+            self._before, self._pending = self._pending[:count], self._pending[count:]
         return text
+
+    def _settled(self, text: str) -> tuple[str, int]:
+        """Of a long run of bytes that make no character, the start that no further byte can change."""
+        latest = len(self._pending) - _TOKENS_OF_A_CHARACTER
+        for count in range(latest, latest - _TOKENS_OF_A_CHARACTER, -1) if latest > _LONGEST_WAIT else ():
+            head = self._after(self._before, self._pending[:count])
+            is_clean_cut = head + self._tokenizer.decode(self._pending[count:]) == text
+            # Byte fallback shows each byte of an unfinished run as a fault, be it part of a sound character.
+            if is_clean_cut and not self._tokenizer.has_byte_fallback:
+                return head, count
+        return "", 0
+
+    def _after(self, before: list[int], tokens: list[int]) -> str:
+        return self._tokenizer.decode(before + tokens)[len(self._tokenizer.decode(before)) :]
 
 
 class StopStrings:

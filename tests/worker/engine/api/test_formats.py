@@ -63,6 +63,8 @@ def read(name, pieces, thoughts=KNOWN_THOUGHTS[0]):
         ("hermes", "Use <tool_call> tags. <tool", None, []),
         ("hermes", '<tool_call>{"name": 3, "arguments": {}}</tool_call>', None, []),
         ("hermes", '<tool_call>\n{"name": "f', None, []),
+        ("hermes", f"<tool_call>{F}}}\n</tool_call>", "", [CALL_F]),
+        ("llama", '<|python_tag|>{"name": "h", "parameters": {}}', "", [["h", "{}"]]),
         ("llama", f"{F}; {G}", "", [CALL_F, CALL_G]),
         ("llama", f"Look.<|python_tag|>{F}\n{G}", "Look.", [CALL_F, CALL_G]),
         ("llama", '{"type": "function", "name": "g", "parameters": {}}', "", [CALL_G]),

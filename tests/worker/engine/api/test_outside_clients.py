@@ -15,7 +15,8 @@ pytestmark = [pytest.mark.full, pytest.mark.timeout(1500)]
 def root(smollm):
     with running_engine(smollm, name="smol", context=8192) as root:
         yield root
-        assert metric(root, "requests_refused_total") == 0
+        # They try other engines' routes, to learn which this is.
+        assert metric(root, "requests_refused_total") == metric(root, "requests_refused_total", status="404")
 
 
 def test_llama_benchy(root, smollm, tmp_path):

@@ -112,7 +112,11 @@ def test_a_reader_that_stalls_keeps_no_place_from_others(url, client):
 
 
 def schema(content):
-    return {"response_format": {"type": "json_schema", "json_schema": {"name": "s", "schema": content}}}
+    return {"response_format": {"type": "json_schema", "json_schema": {"schema": content, "strict": True}}}
+
+
+LINKS = {str(at): {"allOf": [{"$ref": f"#/$defs/{at + 1}"}, {"type": "object"}]} for at in range(2000)}
+CHAIN = {"$ref": "#/$defs/0", "$defs": LINKS | {"2000": {}}}
 
 
 @pytest.mark.parametrize(
@@ -128,7 +132,8 @@ def schema(content):
         ({"prompt": []}, "empty"),
         ({"prompt": [257]}, "from 0 to 256"),
         ({"prompt": [-1]}, "from 0 to 256"),
-        ({"prompt": "\ud800"}, "not valid JSON"),
+        ({"prompt": "a", **schema(CHAIN)}, "nested too deeply"),
+        ({"messages": [{}] * 400_000}, "messages"),
         ({"prompt": ["a"] * 9, "n": 128}, "more than 1024 answers"),
         ({"prompt": "a", "max_tokens": 0}, "max_tokens"),
         ({"prompt": "a", "max_tokens": 2, "min_tokens": 3}, "min_tokens is 3"),
@@ -159,6 +164,17 @@ def test_bad_requests_are_refused_with_their_cause(http, body, message):
     response = http.post(route, content=json.dumps(body))
     assert response.status_code == 400
     assert message in response.json()["error"]["message"]
+
+
+def test_half_of_a_surrogate_pair_is_read_as_an_unknown_character(http):
+    reply = http.post("/tokenize", content=json.dumps({"prompt": "\ud83d 😀 \\ud83d"})).json()
+    assert http.post("/detokenize", json=reply).json()["prompt"] == "\ufffd 😀 \\ud83d"
+
+
+def test_a_schema_that_is_not_strict_may_have_keywords_that_cannot_be_enforced(http):
+    wanted = {"type": "json_schema", "json_schema": {"schema": {"type": "array", "uniqueItems": True}}}
+    reply = http.post("/v1/completions", json={"prompt": "a", "max_tokens": 1, "response_format": wanted})
+    assert reply.json()["choices"][0]["text"] == "["
 
 
 def test_errors_reach_the_client_as_its_own_exceptions(url, http, client):

@@ -25,7 +25,9 @@ If no tool is needed, just answer."""
 class ChatTemplate:
     def __init__(self, tokenizer: Tokenizer, tool_format: str = "auto") -> None:
         self._inner = tokenizer.inner
-        self._reserved = {"messages", *inspect.signature(self._inner.apply_chat_template).parameters}
+        self._reserved = {"messages", *inspect.signature(self._inner.apply_chat_template).parameters} - {
+            "documents"
+        }
         templates = self._inner.chat_template or ""
         source = "\n".join(templates.values()) if isinstance(templates, dict) else templates
         own = FORMATS.get(tool_format) or next(
@@ -34,6 +36,7 @@ class ChatTemplate:
         self.thoughts = thoughts_of(source)
         self._knows_tools = own is not None and self._shows("sentinel", [_QUESTION])
         self._writes_calls = self._knows_tools and self._shows("Second", [_QUESTION, _TWO_CALLS])
+        self._shows_results = self._knows_tools and self._shows("Result", [_QUESTION, _ONE_CALL, _RESULT])
         is_chosen = self._knows_tools or tool_format in FORMATS
         self.tool_format: ToolFormat = own if own and is_chosen else FORMATS["hermes"]
 
@@ -64,7 +67,7 @@ class ChatTemplate:
         fields = message.model_dump(include={"content", "name", "tool_call_id"}, exclude_none=True)
         if message.reasoning:
             fields |= {"reasoning": message.reasoning, "reasoning_content": message.reasoning}
-        if role == "tool" and not self._knows_tools:
+        if role == "tool" and not self._shows_results:
             return {"role": "user", "content": f"<tool_response>\n{message.content}\n</tool_response>"}
         if message.tool_calls and self._writes_calls:
             fields["tool_calls"] = [
@@ -114,7 +117,7 @@ def _arguments(call: ToolCall) -> Any:
 
 _SENTINEL_TOOL = _tool({"name": "sentinel", "description": "A tool.", "parameters": {}})
 _QUESTION = {"role": "user", "content": "Which?"}
-_TWO_CALLS = {
+_TWO_CALLS: Json = {
     "role": "assistant",
     "content": "",
     "tool_calls": [
@@ -122,3 +125,5 @@ _TWO_CALLS = {
         _call("call00002", "sentinel", {"a": "Second"}),
     ],
 }
+_ONE_CALL = _TWO_CALLS | {"tool_calls": _TWO_CALLS["tool_calls"][:1]}
+_RESULT = {"role": "tool", "tool_call_id": "call00001", "content": "Result"}

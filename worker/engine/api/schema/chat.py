@@ -9,6 +9,7 @@ from worker.engine.api.schema.generation import MOST_LOGPROBS, Body, GenerationB
 from worker.words import listed
 
 MOST_TOOLS = 1024
+MOST_MESSAGES = 65_536
 
 
 def _as_text(content: Any) -> Any:
@@ -43,7 +44,7 @@ class ChatMessage(Body):
     content: Annotated[str, BeforeValidator(_as_text)] = ""
     name: str | None = None
     reasoning: str | None = Field(None, validation_alias=AliasChoices("reasoning", "reasoning_content"))
-    tool_calls: list[ToolCall] = []
+    tool_calls: list[ToolCall] = Field([], max_length=MOST_TOOLS, fail_fast=True)
     tool_call_id: str | None = None
 
 
@@ -78,8 +79,8 @@ def _as_tool_choice(value: Any) -> ToolChoice:
 
 
 class ChatBody(GenerationBody):
-    messages: list[ChatMessage] = Field(min_length=1)
-    tools: list[Tool] = Field([], max_length=MOST_TOOLS)
+    messages: list[ChatMessage] = Field(min_length=1, max_length=MOST_MESSAGES, fail_fast=True)
+    tools: list[Tool] = Field([], max_length=MOST_TOOLS, fail_fast=True)
     tool_choice: Annotated[ToolChoice, PlainValidator(_as_tool_choice)] = ToolChoice()
     parallel_tool_calls: bool = True
     logprobs: bool = False

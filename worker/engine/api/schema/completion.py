@@ -49,4 +49,4 @@ class CompletionBody(GenerationBody):
 
 
 class DetokenizeBody(Body):
-    tokens: list[StrictInt]
+    tokens: list[StrictInt] = Field(fail_fast=True)

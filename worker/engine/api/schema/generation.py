@@ -9,11 +9,13 @@ from worker.engine.messages import Sampling
 
 MOST_CHOICES = 128
 MOST_LOGPROBS = 20
+MOST_BIASES = 1024
 
 # To ignore one of these would give a wrong answer with no word of warning. Each says what to use instead.
 _UNSUPPORTED = {
     "allowed_token_ids": "logit_bias",
     "bad_words": "logit_bias",
+    "documents": "chat_template_kwargs.documents",
     "functions": "tools",
     "guided_choice": "response_format",
     "guided_grammar": "response_format",
@@ -22,14 +24,22 @@ _UNSUPPORTED = {
     "prompt_logprobs": "another engine",
     "structured_outputs": "response_format",
     "suffix": "the model's own fill-in tokens",
+    "truncate_prompt_tokens": "a shorter prompt",
     "use_beam_search": "n",
 }
 
 StopList = Annotated[
     list[Annotated[str, Field(max_length=1024)]],
-    Field(max_length=256),
+    Field(max_length=256, fail_fast=True),
     BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop),
 ]
+
+
+def _few(biases: Any) -> Any:
+    """Counted first, since pydantic would describe each of a million faults while every stream waits."""
+    if isinstance(biases, dict) and len(biases) > MOST_BIASES:
+        raise ValueError(f"should have at most {MOST_BIASES} entries")
+    return biases
 
 
 class Body(BaseModel):
@@ -58,7 +68,7 @@ class StreamOptions(Body):
 
 class NamedSchema(Body):
     content: dict[str, Any] = Field(alias="schema")
-    strict: bool = True
+    strict: bool = False
 
 
 class ResponseFormat(Body):
@@ -89,9 +99,9 @@ class GenerationBody(Randomness):
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
     presence_penalty: float = Field(0.0, ge=-2, le=2)
     frequency_penalty: float = Field(0.0, ge=-2, le=2)
-    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=1024)
+    logit_bias: Annotated[dict[int, Annotated[float, Field(ge=-100, le=100)]], BeforeValidator(_few)] = {}
     stop: StopList = []
-    stop_token_ids: list[int] = Field([], max_length=1024)
+    stop_token_ids: list[int] = Field([], max_length=1024, fail_fast=True)
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
     skip_special_tokens: bool = True

@@ -15,6 +15,7 @@ class Hermes(ToolFormat):
     def parse_calls(self, scanner: Scanner, offer: Offer) -> Parse[bool]:
         if not (yield from read_call(scanner)):
             return False
+        yield from scanner.take("}")  # Models often close one too many.
         yield from scanner.take(CLOSER)
         return True
 

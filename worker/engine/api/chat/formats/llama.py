@@ -18,12 +18,13 @@ class Llama(ToolFormat):
             yield from super().parse(scanner, offer)
 
     def parse_calls(self, scanner: Scanner, offer: Offer) -> Parse[bool]:
-        if not (yield from read_call(scanner, offer.names)):
+        names = None if scanner.text.endswith(OPENER, 0, scanner.at) else offer.names
+        if not (yield from read_call(scanner, names)):
             return False
         while offer.many:
             yield from scanner.take(";", ",")
             yield from scanner.skip_space()
-            if not (yield from read_call(scanner, offer.names)):
+            if not (yield from read_call(scanner, names)):
                 break
         return True
 
