@@ -22,7 +22,7 @@ from tests.support.engine import metric
 from tests.support.models import save_tiny_llama
 
 CONCURRENCY = 128
-# The cache is small enough to fill early, so memory that grows later is a leak, and requests are preempted.
+# The cache is small enough to fill early, so memory that grows later is a leak.
 SETTINGS = ["context=4096", "parallel.pp=2", "serve.max_requests=64", "runtime.args=['--cache-tokens=4096']"]
 SCHEMA = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
 FEATURES = [

@@ -17,8 +17,7 @@ from sparkconsole.bench.prompts import Prompts, local_count
 from sparkconsole.bench.run import Cell, Machine, Run, Target
 from sparkconsole.bench.settings import Settings, anchored
 from sparkconsole.bench.suites import SUITES
-from sparkconsole.bench.suites.base import Rig
-from sparkconsole.client import refused_with
+from sparkconsole.bench.suites.base import WARM_UP_TOKENS, Rig
 from sparkconsole.cluster.cluster import Cluster
 from sparkconsole.cluster.feed import Feed
 from sparkconsole.doctor.secrets import Redactor
@@ -26,11 +25,10 @@ from worker.errors import InputError, SparkError
 from worker.protocol import Progress
 
 COLLECT_S = 1.0
-TOO_LONG = re.compile(
-    r"context.(length|size|window)|max_model_len|maximum.{0,20}length|too long", re.IGNORECASE
-)
+TOO_LONG = re.compile(r"context.(length|size|window)|max_model_len|maximum.{0,20}length", re.IGNORECASE)
 COUNTING_NOTES = {
-    "usage": "The server counts tokens only at an answer's end, so a peak says little more than the mean.",
+    "usage": "The server counts tokens only at an answer's end, "
+    "so a peak says little, and a short answer in large chunks reads high.",
     "tokenizer": "The server counts no tokens, so each answer's text was tokenized.",
     "guess": "The server counts no tokens, so each chunk is taken for one; --tokenizer counts them.",
 }
@@ -52,7 +50,8 @@ class Benchmark:
         self.run: Run | None = None
 
     @classmethod
-    def resuming(cls, feed: Feed, run: Run) -> "Benchmark":
+    def resuming(cls, feed: Feed, run: Run, timeout: float | None = None) -> "Benchmark":
+        run.settings.timeout = timeout or run.settings.timeout
         benchmark = cls(feed, run.settings)
         benchmark.run = run
         return benchmark
@@ -135,13 +134,8 @@ class Benchmark:
     async def _measure(self, run: Run, cell: Cell, rig: Rig) -> None:
         self._meter.clear()
         measured = await self._suite.measure(cell, rig)
-        errors = [trace.error for trace in rig.traces if trace.error]
-        if (
-            errors
-            and all(refused_with(each) and TOO_LONG.search(str(each)) for each in errors)
-            and (len(errors) == len(rig.traces))
-        ):
-            cell.state, cell.skipped_because, cell.errors = "skipped", str(errors[0])[:300], {}
+        if rig.errors and all(map(TOO_LONG.search, rig.errors)):
+            cell.state, cell.skipped_because, cell.errors = "skipped", next(iter(rig.errors)), {}
             run.record(cell, [])
             return
         if rig.errors:
@@ -153,6 +147,10 @@ class Benchmark:
         for trace in rig.traces:
             if trace.chunks and not trace.error and trace.counting in COUNTING_NOTES:
                 run.note(COUNTING_NOTES[trace.counting])
+        if any(len(trace.chunks) == 1 and trace.tokens > WARM_UP_TOKENS for trace in rig.traces):
+            run.note(
+                "The server sent an answer in one piece, so its prefill and decode cannot be told apart."
+            )
         if rig.has_short_answers:
             run.note("The server ended some answers early. Rates count the tokens that came.")
 

@@ -6,6 +6,8 @@ from contextlib import suppress
 
 from sparkconsole.cluster.cluster import Cluster
 from sparkconsole.cluster.model_caches import list_images, list_models
+from sparkconsole.cluster.provisioning import Provisioner
+from sparkconsole.cluster.stopping import retire_idle_agents
 from sparkconsole.layout.memory import Choice, choose_to_observe, choose_to_start
 from sparkconsole.plan import search
 from sparkconsole.plan.model.finding import find_model
@@ -50,6 +52,8 @@ async def downloads_of(cluster: Cluster) -> list[str]:
             downloads.append(f"{name}{await asyncio.to_thread(_size_of, name)} to {_listed(lacking)}")
         elif model.quant or "@" in name:
             downloads.append(f"{name}, unless it is the very one that the nodes have of {model.repo}")
+    if driver_for(layout).is_builtin and (lacking := await _lacking_torch(cluster)):
+        downloads.append(f"torch to {_listed(lacking)}")
     is_gb10 = all(node.info.is_gb10 for node in cluster.nodes if node.greeting) and (
         layout.cluster.is_for_sparks or all(node.greeting for node in cluster.nodes)
     )
@@ -75,6 +79,15 @@ def running_on(cluster: Cluster) -> list[Choice]:
             )
         running.append(choice)
     return running
+
+
+async def _lacking_torch(cluster: Cluster) -> list[str]:
+    """Which build a node needs is known only to its agent."""
+    await (provisioner := Provisioner(cluster.nodes)).start_agents()
+    try:
+        return await provisioner.lacking_torch(cluster.choice.layout)
+    finally:
+        await retire_idle_agents(cluster.nodes, forget=False)
 
 
 def _size_of(name: str) -> str:

@@ -45,6 +45,8 @@ def compare(runs: Sequence[Run]) -> Report:
     ]
     if not any(all(rows) for rows in alike):
         remarks.append("The runs have no test in common.")
+    if any(len({row.get("requests") for row in rows if row}) > 1 for rows in alike) and first.suite == "grid":
+        remarks.append("The runs sent different numbers of requests, and a short cell's throughput is lower.")
     if first.suite != "tools" and len({run.corpus for run in runs}) > 1:
         remarks.append("The runs read different text, on which speculation depends.")
     return Report(

@@ -75,6 +75,8 @@ class Generator:
             trace.error = SparkError(f"the engine sent nothing for {self.patience_s:g} s")
         except SparkError as error:
             trace.error = error
+        if not trace.error and trace.responded_at is None:
+            trace.error = SparkError("the engine ended the stream without an answer")
         trace.ended_at = clock() if trace.error else trace.ended_at
         return trace
 

@@ -88,7 +88,7 @@ class Report:
         keys = list(dict.fromkeys(key for row in rows for key in row))
         table = [keys, *([row.get(key) for key in keys] for row in rows)]
         csv.writer(text := io.StringIO()).writerows(map(spreadsheet_cell, row) for row in table)
-        return text.getvalue()
+        return text.getvalue().encode(errors="replace").decode()
 
 
 def format_of(path: Path) -> Format:
@@ -172,7 +172,6 @@ def _pending(run: Run) -> int:
 
 
 def _facts(run: Run) -> list[str]:
-    """Nothing here names a host, so it can be posted as it is."""
     target = run.target
     versions = dict(target.versions)
     for machine in target.machines[:1]:

@@ -98,4 +98,5 @@ class Trace:
 
     @property
     def tpot_s(self) -> float | None:
-        return (self.ended_at - self.first_token_at) / (self.tokens - 1) if self.tokens > 1 else None
+        is_streamed = self.tokens > 1 and len(self.chunks) > 1
+        return (self.ended_at - self.first_token_at) / (self.tokens - 1) if is_streamed else None

@@ -14,7 +14,8 @@ from sparkconsole.bench.ranking import Aim, Ranking, Trial
 from sparkconsole.bench.run import Cell
 from sparkconsole.bench.settings import Settings
 from sparkconsole.cluster.cluster import Cluster
-from sparkconsole.cluster.prompter import Prompter
+from sparkconsole.cluster.consent import approved_mods
+from sparkconsole.cluster.prompter import Prompter, Unattended
 from sparkconsole.layout import catalogue
 from sparkconsole.layout.editing import Draft, Edited
 from sparkconsole.layout.memory import Choice, forget
@@ -72,9 +73,9 @@ class Tuner:
             for number, trial in enumerate(trials, 1):
                 if not trial.failure:
                     await self._try(trial, f"{number} of {len(trials)}, {trial.title}")
+            self._save_winner()
         finally:
-            await self._restore(stopped)
-        self._save_winner()
+            await self._to_its_end(asyncio.create_task(self._restore(stopped)))
         return self.ranking
 
     async def _candidates(self) -> list[Trial]:
@@ -95,9 +96,12 @@ class Tuner:
         for trial in trials:
             async with self._trying(trial, "looking at the nodes") as cluster:
                 cluster.check_startable()
+                await approved_mods(trial.choice, self._prompter)
                 downloads = dict.fromkeys(await downloads_of(cluster), trial) | downloads
             if not trial.failure:
                 serving |= {choice.name: choice for choice in running_on(cluster)}
+        for choice in serving.values():
+            await approved_mods(choice, self._prompter)
         lines = [f"Download {each}." for each in downloads]
         lines += [f"Stop {name}, and start it again afterwards." for name in serving]
         titles = "; ".join(trial.title for trial in trials if not trial.failure)
@@ -117,8 +121,22 @@ class Tuner:
                 self._cells = trial.run.cells if trial.run and not trial.failure else self._cells
             finally:
                 self._working = cluster
-                await cluster.down()
+                try:
+                    await cluster.down()
+                except SparkError as error:
+                    self._complain(f"{cluster.choice.name} may still be running: {error}")
                 forget(cluster.choice.name)
+
+    async def _to_its_end(self, restoring: asyncio.Task[None]) -> None:
+        try:
+            await asyncio.shield(restoring)
+        except asyncio.CancelledError:
+            if not restoring.done():
+                self._prompter.warn(
+                    "what was serving is being started again; interrupt once more to give that up"
+                )
+            await restoring
+            raise
 
     async def _restore(self, stopped: list[Choice]) -> None:
         for choice in stopped:
@@ -127,19 +145,26 @@ class Tuner:
                     await cluster.up(force=True)  # It ran here a moment ago, whatever the plan says.
                 self.ranking.restored.append(choice.name)
             except SparkError as error:
-                self.ranking.troubles.append(trouble := f"{choice.name} did not start again: {error}")
-                self._prompter.warn(trouble)
+                self._complain(f"{choice.name} did not start again: {error}")
+            except asyncio.CancelledError:
+                for name in (each.name for each in stopped if each.name not in self.ranking.restored):
+                    self._complain(f"{name} is stopped; `sparkconsole up {name}` starts it")
+                raise
+
+    def _complain(self, trouble: str) -> None:
+        self.ranking.troubles.append(trouble)
+        self._prompter.warn(trouble)
 
     def _save_winner(self) -> None:
         """Under a name that no other layout has."""
         if not (winner := self.ranking.winner):
             return
         base = winner.choice.name.partition("-tuned")[0]
+        about = {"description": f"The best that tune found for {self.ranking.aim}: {winner.title}"}
         try:
             for count in itertools.count(1):
-                edited = Draft(winner.choice).with_values(
-                    name := f"{base}-tuned" + f"-{count}" * (count > 1), {}
-                )
+                name = f"{base}-tuned" + f"-{count}" * (count > 1)
+                edited = Draft(winner.choice).with_values(name, about)
                 if name not in catalogue.named_layouts() or _holds(edited):
                     break
             edited.save()
@@ -162,7 +187,7 @@ class Tuner:
 
     @asynccontextmanager
     async def _working_on(self, choice: Choice, step: str) -> AsyncIterator[Cluster]:
-        async with Cluster(choice, self._prompter) as cluster:
+        async with Cluster(choice, Unattended(self._prompter)) as cluster:
             self._step, self._working = step, cluster
             try:
                 yield cluster

@@ -79,7 +79,9 @@ def bench(
         feed = benching.of_server(url, hosts, api_key, model)
     typed = _load(pp, tg, depth, concurrency, runs, corpus) | {"suite": suite, "preset": preset}
     typed |= {"prefix_caching": prefix_caching or None, "tokenizer": tokenizer, "timeout": timeout}
-    benching.bench(feed, typed, resume, benching.Output("json" if as_json else kind, output, yes, plot))
+    benching.bench(
+        feed, typed, resume, benching.Output("json" if as_json else kind, output, yes or resume, plot)
+    )
 
 
 def results(

@@ -84,6 +84,7 @@ def bench(
 ) -> None:
     settings, terminal = read_settings(typed), Terminal()
     SUITES[settings.suite].check(settings)
+    timeout = settings.timeout if "timeout" in settings.model_fields_set else None
     benchmark: Benchmark | None = None
 
     async def work() -> Run:
@@ -92,7 +93,7 @@ def bench(
             if isinstance(feed, Watched):
                 await feed.reach()
             if resumes:
-                benchmark = Benchmark.resuming(feed, _unfinished(feed.reading().layout, settings))
+                benchmark = Benchmark.resuming(feed, _unfinished(feed.reading().layout, settings), timeout)
             progress = (benchmark := benchmark or Benchmark(feed, settings)).progress
             return await terminal.showing(lambda: [("bench", progress())], benchmark.measure(), REDRAW_S)
 
@@ -131,7 +132,12 @@ def tune(
 ) -> None:
     choices = [choose_to_start(name, overrides) for name in dict.fromkeys(layouts) or [None]]
     tuner = Tuner(choices, read_settings(typed), aim, terminal := Terminal(yes), most)
-    ranking = run(terminal.showing(tuner.progress, tuner.tune(), REDRAW_S))
+    try:
+        ranking = run(terminal.showing(tuner.progress, tuner.tune(), REDRAW_S))
+    except KeyboardInterrupt:
+        if tuner.ranking.winner:
+            output.give(tuner.ranking.report())
+        raise
     output.give(ranking.report())
     if ranking.troubles or not ranking.winner:
         raise SparkError(next(iter(ranking.troubles), "no candidate could be measured"))
@@ -139,7 +145,7 @@ def tune(
 
 def _unfinished(name: str, settings: Settings) -> Run:
     """The latest that agrees with every flag that is given."""
-    given = anchored(settings).model_dump(include=settings.model_fields_set)
+    given = anchored(settings).model_dump(include=settings.model_fields_set - {"timeout"})
     for each in history.every_run()[0]:
         if each.target.name == name and each.left and given.items() <= each.settings.model_dump().items():
             return each

@@ -7,6 +7,10 @@ class Prompter:
     async def confirm(self, question: str) -> bool:
         return False
 
+    async def tolerate(self, question: str) -> bool:
+        """About something that is only slow."""
+        return await self.confirm(question)
+
     async def trust(self, question: str) -> bool:
         """About a host key. Unlike `confirm`, no flag may answer it."""
         return False
@@ -20,3 +24,22 @@ class Prompter:
 
     async def secret(self, question: str) -> str | None:
         return None
+
+
+class Unattended(Prompter):
+    """For work that must not wait for an answer, and may stop nothing. It can still log in."""
+
+    def __init__(self, user: Prompter) -> None:
+        self._user = user
+
+    async def tolerate(self, question: str) -> bool:
+        return True
+
+    async def trust(self, question: str) -> bool:
+        return await self._user.trust(question)
+
+    def warn(self, text: str) -> None:
+        self._user.warn(text)
+
+    async def secret(self, question: str) -> str | None:
+        return await self._user.secret(question)

@@ -162,7 +162,7 @@ class Starter:
 
     async def _agree_on(self, fabric: Fabric) -> None:
         fact = f"the fastest network that the nodes share is {fabric}, which will hold the model back"
-        if fabric.is_slow and not await self._prompter.confirm(f"T{fact[1:]}. Use it anyway?"):
+        if fabric.is_slow and not await self._prompter.tolerate(f"T{fact[1:]}. Use it anyway?"):
             raise SparkError(f"{fact}; --yes uses it anyway, and `sparkconsole doctor` shows unused ports")
 
     async def _swap_out(self, running: list[LaunchStatus], launch: Launch) -> None:

@@ -49,6 +49,12 @@ def server_root(url: str) -> str:
     )
 
 
+def _path_after(root: str, url: str) -> str:
+    """Some gateways have the API at `/v1/openai`, or at a path with no `/v1`."""
+    path = urlsplit(text if "://" in (text := url.strip()) else f"//{text}").path.rstrip("/")
+    return path.removesuffix("/chat/completions").removeprefix(urlsplit(root).path)
+
+
 class Watched(Feed):
     def __init__(
         self, url: str, hosts: str | None, api_key: str | None, model: str | None, prompter: Prompter
@@ -56,6 +62,7 @@ class Watched(Feed):
         if api_key and not (api_key.isascii() and api_key.isprintable()):
             raise InputError("--api-key holds a character that no HTTP header can")
         self._server = Server(server_root(url), api_key and api_key.strip())
+        self._api, self._given_api = "/v1", _path_after(self._server.root, url)
         hosts = hosts or (LOCAL if urlsplit(self._server.root).hostname in LOOPBACK else None)
         section = choose_for_models(None, hosts).layout.cluster if hosts else ClusterSection()
         super().__init__(Nodes(section, prompter))
@@ -87,7 +94,7 @@ class Watched(Feed):
             reason=self._trouble,
             model=self._model,
             summary=f"{self._engine or 'unknown engine'} · watched",
-            endpoint=f"{self._server.root}/v1",
+            endpoint=self._server.root + self._api,
             api_key=self._server.api_key,
             notices=[*notices, *filter(None, [self._node_trouble])],
             engine=sample.engine if sample and is_up else EngineSample(),
@@ -134,7 +141,7 @@ class Watched(Feed):
             raise SparkError(
                 f"{self._server.root}: {self._trouble or 'it lists no model; name one with --model'}"
             )
-        return Client(f"{self._server.root}/v1", self._model, self._server.api_key)
+        return Client(self._server.root + self._api, self._model, self._server.api_key)
 
     async def chat(
         self, messages: list[dict[str, Any]], speed: Speed, **settings: Any
@@ -192,16 +199,22 @@ class Watched(Feed):
 
     def _identify(self) -> None:
         """Again whenever the metrics fail, since another engine may have taken the port."""
-        listing = self._server.ask("/v1/models", timeout_s=5)
+        listing = self._server.ask(f"{self._api}/models", timeout_s=5)
+        if listing.status == 404 and self._given_api != self._api:
+            as_given = self._server.ask(f"{self._given_api}/models", timeout_s=5)
+            self._api, listing = (
+                (self._api, listing) if as_given.status == 404 else (self._given_api, as_given)
+            )
         is_there = listing.status == 200 or bool(self._chosen_model and listing.status in (404, 405))
         page = self._server.ask("/metrics") if is_there else listing
         self._is_loading = listing.status == 503
-        if page.status == 401 or listing.status == 403:
+        # llama.cpp lists its model to anyone, and a gateway may keep its metrics from a good key.
+        if listing.status in (401, 403) or (page.status == 401 and not self._server.api_key):
             self._trouble = (
                 "it refuses the API key" if self._server.api_key else "it wants a key; give --api-key"
             )
         elif not is_there:
-            answer = f"/v1/models answers {listing.status}" if listing.status else listing.text
+            answer = f"{self._api}/models answers {listing.status}" if listing.status else listing.text
             self._trouble = "it is loading its model" if self._is_loading else f"cannot read it: {answer}"
         else:
             self._trouble = None

@@ -30,22 +30,25 @@ class Script:
     key: str | None = None
     requests: list = field(default_factory=list)
     sent: int = 0
+    api: str = "/v1"
     url: str = ""
 
     async def handle(self, request):
         began = asyncio.get_running_loop().time()
         body = await request.json() if request.can_read_body else {}
         await asyncio.sleep(self.latency_s)
+        if request.path == "/metrics" and self.key:
+            return refusal(401, "for administrators")
         if self.key and request.headers.get("Authorization") != f"Bearer {self.key}":
             return refusal(401, "wrong key")
         if request.path in self.refuses:
             return refusal(404, "no such route")
-        if request.path == "/v1/models":
+        if request.path == f"{self.api}/models":
             limit = {} if "max_model_len" in self.refuses else {"max_model_len": self.context}
             return web.json_response({"data": [{"id": "scripted", **limit}]})
         if request.path == "/tokenize":
             return web.json_response({"tokens": [*body["prompt"].encode()]})
-        if not request.path.endswith("/completions"):
+        if request.path.removeprefix(self.api) not in ("/completions", "/chat/completions"):
             return refusal(404, "no such route")
         return await self._complete(request, body, began)
 
@@ -59,6 +62,8 @@ class Script:
         wanted = min(self.most_tokens, body.get("max_tokens") or body["max_completion_tokens"])
         if read + wanted > self.context:
             return refusal(400, f"the maximum context length is {self.context} tokens")
+        if (how := self.breaks(body) if body.get("stream") else None) == "gateway":
+            return refusal(504, "the upstream took too long")
         self.requests.append(body | {"read": read})
         if not body.get("stream"):
             usage = {"prompt_tokens": read, "completion_tokens": wanted}
@@ -66,16 +71,17 @@ class Script:
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         await response.prepare(request)
         with suppress(ConnectionError):
-            await self._stream(request, response, body, read, wanted, began)
+            await self._stream(request, response, body, read, wanted, began, how)
         return response
 
-    async def _stream(self, request, response, body, read, wanted, began):
+    async def _stream(self, request, response, body, read, wanted, began, how):
         async def send(content):
             await response.write(f"data: {json.dumps(content)}\n\n".encode())
 
         is_chat, options = "messages" in body, body.get("stream_options", {})
         kind = {"object": "chat.completion.chunk" if is_chat else "text_completion"}
-        how = self.breaks(body)
+        if how == "nothing":
+            return await response.write(b"data: [DONE]\n\n")
         if self.sends_role_early and is_chat:
             await send({**kind, "choices": [{"index": 0, "delta": {"role": "assistant", "content": ""}}]})
         due = began + self.latency_s + self.first_s + read * self.prompt_token_s
@@ -111,7 +117,7 @@ async def serving(script):
     runner = web.ServerRunner(web.Server(script.handle, handler_cancellation=True), shutdown_timeout=0.01)
     await runner.setup()
     await web.TCPSite(runner, "127.0.0.1", 0, backlog=1024).start()
-    script.url = f"http://127.0.0.1:{runner.addresses[0][1]}/v1"
+    script.url = f"http://127.0.0.1:{runner.addresses[0][1]}{script.api}"
     try:
         yield script
     finally:

@@ -65,7 +65,7 @@ class Depth(Suite):
 
     def choices(self, settings: Settings) -> list[list[Cell]]:
         presets = PRESETS[settings.preset]
-        if settings.preset == "quick" and (settings.pp or settings.tg):
+        if settings.preset == "quick" and (settings.pp or settings.tg) and not settings.prefix_caching:
             presets = [each.model_copy(update={"depth": [0]}) for each in presets]
         return [_cells(settings, preset) for preset in presets]
 
@@ -93,7 +93,8 @@ class Depth(Suite):
                     batches.append(await rig.send(sent, cell.concurrency))
                 else:
                     await rig.warm_up(sent)
-        if all(each.first_token_at - (each.responded_at or 0) > EARLY_CHUNK_S for each in rig.traces):
+        leads = [each.first_token_at - (each.responded_at or 0) for each in succeeded(rig.traces)]
+        if min(leads, default=0) > EARLY_CHUNK_S:
             rig.note("The server sends an empty chunk early. ttfr counts it, but est_ppt waits for a token.")
         return [
             measured
@@ -167,6 +168,11 @@ def _context_alone(prompt: Prompt, cell: Cell) -> Prompt:
     return replace(prompt, text=".", tokens=cell.depth)
 
 
+def _whole(batches: Batches) -> Batches:
+    """A batch that lost a stream was not the load that its row names."""
+    return [batch for batch in batches if succeeded(batch) == batch]
+
+
 def _prefill(cell: Cell, phase: str, batches: Batches, latency_s: float) -> Measured:
     def computed(trace: Trace) -> int:
         return cell.pp if cell.prefix_caching and not phase else trace.prompt_tokens
@@ -174,7 +180,7 @@ def _prefill(cell: Cell, phase: str, batches: Batches, latency_s: float) -> Meas
     def busy_s(trace: Trace) -> float:
         return max(0, trace.first_token_at - trace.sent_at - latency_s)
 
-    good = [traces for batch in batches if (traces := succeeded(batch))]
+    good = _whole(batches)
     traces = [trace for batch in good for trace in batch]
     spans = [(min(t.sent_at for t in batch), max(t.first_token_at for t in batch)) for batch in good]
     each = [rate(computed(trace), busy_s(trace)) for trace in traces]
@@ -197,7 +203,7 @@ def _decode(cell: Cell, phase: str, batches: Batches) -> Measured:
         """The first chunk's tokens were made during the prefill."""
         return sum(at > trace.first_token_at for at in trace.arrivals)
 
-    good = [traces for batch in batches if (traces := succeeded(batch))]
+    good = _whole(batches)
     traces = [trace for batch in good for trace in batch]
     spans = [(min(t.first_token_at for t in batch), max(t.last_token_at for t in batch)) for batch in good]
     figures = _figures(

@@ -107,7 +107,7 @@ class Grid(Suite):
         return cell.runs * pace.seconds(cell.pp / 2, cell.tg / 2, cell.concurrency)
 
     async def measure(self, cell: Cell, rig: Rig) -> list[Measured]:
-        draw = random.Random(cell.name)
+        draw = random.Random(cell.scenario)  # Each level of concurrency begins with the same lengths.
         warm_up, *prompts = [
             await rig.prompts.make(f"{cell.name} {index}", draw.randint(1, cell.pp), draw.randint(1, cell.tg))
             for index in range(cell.requests + 1)

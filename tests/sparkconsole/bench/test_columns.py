@@ -131,13 +131,30 @@ def test_the_spread_is_the_populations():
 
 @pytest.mark.parametrize(
     ("how", "cause"),
-    [("event", "fell off the bus"), ("hang-up", "lost the connection"), ("silence", "nothing for 9 s")],
+    [
+        ("event", "fell off the bus"),
+        ("hang-up", "lost the connection"),
+        ("silence", "nothing for 9 s"),
+        ("nothing", "without an answer"),
+    ],
 )
 def test_a_stream_that_breaks_is_counted_and_left_out(how, cause):
     (pp, tg), rig, _ = measure(Script(**TIMED, breaks=nth(2, how, 20)), pp="100", tg="20", runs=3, timeout=9)
     has(pp, failed=1, requests=3, tokens_per_s=1000)
     has(tg, failed=1, tokens_per_s=1 / 0.03, tokens=20)
     assert [(cause in text, count) for text, count in rig.errors.items()] == [(True, 1)]
+
+
+def test_a_batch_that_lost_a_stream_is_no_measure_of_its_concurrency():
+    (_, tg), _, _ = measure(
+        Script(**TIMED, breaks=nth(2, "event", 20)), pp="100", tg="20", concurrency="3", runs=2
+    )
+    has(tg, failed=1, requests=6, tokens_per_s=100, tokens_per_s_std=0)
+
+
+def test_an_answer_in_one_piece_has_no_time_per_token():
+    (row,), _, _ = measure(Script(**TIMED, chunk_tokens=1000), suite="grid", tg="50", concurrency="1")
+    has(row, mean_tpot_ms=None, mean_itl_ms=None, failed=0)
 
 
 def test_every_column_of_the_grid():

@@ -10,7 +10,7 @@ SMALL = ["--pp", "64", "--tg", "8", "--runs", "2"]
 
 
 def test_a_url_is_measured_kept_exported_and_compared(sandbox):
-    with running(Script(context=1000, key="sesame-1234")) as server:
+    with running(Script(context=1000, key="sesame-1234", api="/v1/openai")) as server:
         flags = ["bench", "--url", server.url, *SMALL, "--depth", "0", "100", "5000"]
         assert "give --api-key" in sandbox.refused(*flags, status=1)
         result = json.loads(
@@ -39,7 +39,7 @@ def test_an_interrupted_run_resumes_and_failures_are_measured_again(sandbox):
 
     with running(Script(breaks=breaks, context=1000, refuses=("max_model_len",))) as server:
         flags = ["bench", "--url", server.url, "--pp", "64", "--tg", "20,30,2000", "--runs", "2", "--json"]
-        hows = iter(["silence", "event"])
+        hows = iter(["silence", "gateway", "gateway"])
         process = sandbox.start(*flags)
         wait_for(lambda: any(each["max_tokens"] == 30 for each in server.requests))
         process.send_signal(signal.SIGINT)
@@ -50,18 +50,16 @@ def test_an_interrupted_run_resumes_and_failures_are_measured_again(sandbox):
         server.requests.clear()
         failed = sandbox.run(*flags, "--resume", status=1)
         second = json.loads(failed.stdout)
-        assert second["rows"][:2] == first["rows"] and [row["failed"] for row in second["rows"]] == [
-            0,
-            0,
-            1,
-            1,
-        ]
+        assert second["rows"][:2] == first["rows"]
+        assert [row["failed"] for row in second["rows"]] == [0, 0, 2, 2]
         assert not any(each["max_tokens"] == 20 for each in server.requests)
-        assert second["skipped"] == ["pp64 tg2000 @ d0 (c1)"] and "1 of its requests failed" in one_error(
+        assert second["skipped"] == ["pp64 tg2000 @ d0 (c1)"] and "2 of its requests failed" in one_error(
             failed.stderr
         )
 
-        third = json.loads(sandbox.run("bench", "--url", server.url, "--resume", "--json").stdout)
+        third = json.loads(
+            sandbox.run("bench", "--url", server.url, "--resume", "--timeout", "99", "--json").stdout
+        )
         assert (third["id"], third["failed"], len(third["rows"])) == (1, 0, 4)
         assert "has cells left" in sandbox.refused(*flags, "--resume", status=2)
 
@@ -153,6 +151,17 @@ def test_tune_states_downloads_goes_on_after_a_failure_and_restores(sandbox, sta
     assert "nodes = 1" in (sandbox.folder / "config/sparkconsole/layouts/whole-tuned.toml").read_text()
     sandbox.run("down")
     sandbox.assert_nothing_left()
+
+
+@pytest.mark.full
+def test_an_interruption_does_not_cut_the_restore_short(sandbox, tiny_model):
+    sandbox.write_layout(tiny_model, hosts=["local"], top="context = 512")
+    sandbox.run("up", "tiny")
+    process = sandbox.start("tune", "tiny", "--yes", *SMALL)
+    assert any("starting tiny again" in line for line in process.stderr)
+    process.send_signal(signal.SIGINT)
+    assert "up tiny-tuned" in finish(process, 130).stdout
+    assert [sandbox.status()[key] for key in ("layout", "state")] == ["tiny", "serving"]
 
 
 @pytest.mark.full

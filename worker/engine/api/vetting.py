@@ -4,19 +4,12 @@ import hashlib
 import subprocess
 import sys
 from collections import deque
+from pathlib import Path
 
 from worker.engine.api.errors import RefusalError
 
 PATIENCE_S = 10.0
-# On a smaller stack than the engine's, so that what passes here passes there with room to spare.
-# Much is compiled only for the first mask. Bytes stand in for the model's tokens, which are slow to read.
-_TRIAL = r"""
-import re, sys, threading
-from llguidance import LLMatcher, LLTokenizer
-grammar = re.sub(r"<\[\d+\]>", "<[0]>", sys.stdin.buffer.read().decode())
-threading.stack_size(2**21)
-threading.Thread(target=lambda: LLMatcher(LLTokenizer("byte"), grammar).compute_bitmask()).start()
-"""
+_TRIAL = [sys.executable, "-P", str(Path(__file__).with_name("grammar_trial.py"))]
 _harmless: deque[bytes] = deque(maxlen=1024)
 
 
@@ -25,9 +18,7 @@ def require_harmless(grammar: str) -> None:
     if (digest := hashlib.sha256(text := grammar.encode()).digest()) in _harmless:
         return
     try:
-        trial = subprocess.run(
-            [sys.executable, "-c", _TRIAL], input=text, capture_output=True, timeout=PATIENCE_S
-        )
+        trial = subprocess.run(_TRIAL, input=text, capture_output=True, timeout=PATIENCE_S)
         fault = "is nested too deeply" if trial.returncode < 0 else None
     except subprocess.TimeoutExpired:
         fault = f"takes more than {PATIENCE_S:g} s to compile"
