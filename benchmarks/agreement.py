@@ -95,6 +95,8 @@ def main(model: str | None, rounds: int, folder: Path) -> bool:
             for ours, theirs in (depths(url, tokenizer, book), percentiles(url, folder)):
                 for name in ours:
                     ratios[name].append(ours[name] / theirs[name])
+    for name, each in ratios.items():
+        print(f"ours / {name}, by round: {', '.join(f'{ratio:.3f}' for ratio in each)}")
     medians = {name: 100 * abs(statistics.median(each) - 1) for name, each in ratios.items()}
     return all([check(f"percent from {name}", apart, at_most=5) for name, apart in medians.items()])  # noqa: C419
 
