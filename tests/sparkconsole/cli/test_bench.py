@@ -64,6 +64,7 @@ def test_an_interrupted_run_resumes_and_failures_are_measured_again(sandbox):
         assert "has cells left" in sandbox.refused(*flags, "--resume", status=2)
 
 
+@pytest.mark.full
 def test_a_server_that_dies_leaves_its_cell_to_do(sandbox):
     def breaks(body):
         if body["max_tokens"] == 30:
@@ -77,6 +78,7 @@ def test_a_server_that_dies_leaves_its_cell_to_do(sandbox):
     assert [cell["state"] for cell in json.loads(ended.stdout)["cells"]] == ["done", "pending", "pending"]
 
 
+@pytest.mark.full
 def test_the_real_tool_eval_bench_gives_the_score(sandbox):
     with running(Script(most_tokens=3, key="sesame-1234")) as server:
         flags = ["bench", "--url", server.url, "--suite", "tools", "--preset", "short", "--json"]

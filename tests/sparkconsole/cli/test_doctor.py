@@ -96,6 +96,7 @@ def switch(sandbox, bare):
 
 
 @needs_namespaces
+@pytest.mark.full
 def test_a_switch_without_jumbo_frames(sandbox, switch):
     ip(f"{switch} link set port2 mtu 1500")
     assert "those of 9000 bytes are lost" in examine(sandbox)[1]["mtu"]["evidence"]
@@ -121,6 +122,7 @@ def test_a_pulled_cable(sandbox, switch):
 
 
 @needs_namespaces
+@pytest.mark.full
 def test_the_active_checks_find_a_link_that_is_slow_one_way(sandbox, switch):
     shaping = f"tc {switch} qdisc {{}} dev port2 root"
     subprocess.run(f"{shaping.format('add')} tbf rate 400mbit burst 256k latency 20ms".split(), check=True)

@@ -164,6 +164,7 @@ def test_a_cache_that_cannot_fit_is_explained(sandbox, tiny_model):
     sandbox.assert_nothing_left()
 
 
+@pytest.mark.full
 def test_ctrl_c_during_a_download_rolls_the_start_back(sandbox, hub):
     sandbox.write_layout(REPO)
     hub.delay_s = 60

@@ -39,6 +39,7 @@ def test_another_layout_is_downloaded_first_and_swapped_in_only_when_agreed(sand
     sandbox.assert_nothing_left()
 
 
+@pytest.mark.full
 def test_a_newer_console_reads_and_stops_an_older_ones_run(sandbox, tiny_model):
     older = sandbox.folder / "older"
     for package in ("sparkconsole", "worker", "layouts"):

@@ -2,12 +2,14 @@ import sys
 
 import httpx
 import psutil
+import pytest
 
 from tests.support.commands import MARK
 from tests.support.sshd import running_sshd
 from worker.ports import free_port
 
 
+@pytest.mark.full
 def test_start_chat_and_stop_through_sshd(sandbox, tiny_model):
     far = sandbox.folder / "far side"
     variables = {MARK: sandbox.folder, "XDG_STATE_HOME": far / "state", "XDG_CACHE_HOME": far / "cache"}

@@ -4,6 +4,7 @@ import asyncio
 import socket
 
 import psutil
+import pytest
 
 from sparkconsole.cluster.cluster import Cluster
 from sparkconsole.layout.memory import choose_to_start
@@ -80,6 +81,7 @@ async def test_one_key_from_stopped_to_chatting_and_back(sandbox, tiny_model, mo
     await assert_nothing_stays(sandbox)
 
 
+@pytest.mark.full
 async def test_a_failure_is_shown_with_its_cause_and_the_next_start_reads_the_file_again(sandbox, tiny_model):
     sandbox.write_layout(tiny_model)
     with socket.create_server(("127.0.0.1", sandbox.port)):

@@ -6,6 +6,8 @@ import sys
 import tomllib
 import urllib.request
 
+import pytest
+
 from sparkconsole.cluster.cluster import Cluster
 from sparkconsole.layout.catalogue import user_folder
 from sparkconsole.layout.memory import choose_to_start, is_first_run
@@ -103,6 +105,7 @@ async def test_a_layout_is_found_edited_and_saved_and_a_recipe_imported(sandbox)
         await shows(app, "small +○ stopped(.|\n)*Press s to start a/b")
 
 
+@pytest.mark.full
 async def test_a_run_with_no_console_is_recorded_exposed_exported_and_replayed(
     sandbox, tiny_model, monkeypatch
 ):

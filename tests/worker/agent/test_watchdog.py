@@ -76,6 +76,7 @@ async def test_a_rank_that_dies_unnoticed_by_its_engine_is_named(
         assert_only_agents_left(sandbox)
 
 
+@pytest.mark.full
 async def test_a_long_prefill_is_no_stall_and_a_hang_is_one_even_if_never_counted(
     sandbox, stand_ins, tiny_model
 ):
@@ -189,6 +190,7 @@ def boot(slot):
     subprocess.run(["/bin/sh", "-c", '/bin/sh "$0" &', AgentFiles(slot).resume_script], env=env, check=True)
 
 
+@pytest.mark.full
 async def test_after_a_power_cut_it_says_when_and_comes_back_once_peers_and_mounts_are_there(
     sandbox, stand_ins, tiny_model
 ):

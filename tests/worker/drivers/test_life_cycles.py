@@ -121,6 +121,7 @@ async def test_sglang_gets_the_heads_image_and_a_way_back_when_its_tag_moves(san
     sandbox.assert_nothing_left()
 
 
+@pytest.mark.full
 async def test_vllm_over_ray_on_the_host(sandbox, stand_ins, tiny_model):
     async with cluster_of(sandbox, tiny_model, "vllm", "runtime.ray=true") as cluster:
         await cluster.up()
