@@ -1,7 +1,6 @@
 """What `tune` would try, and what that would take."""
 
 import asyncio
-from collections.abc import Sequence
 from contextlib import suppress
 
 from sparkconsole.cluster.cluster import Cluster
@@ -18,6 +17,7 @@ from worker.drivers import driver_for
 from worker.drivers.launching import image_for
 from worker.errors import SparkError
 from worker.store.cache import HubModel, is_path
+from worker.words import listed
 
 
 def splits_of(choice: Choice, goal: search.Goal, most: int) -> list[Choice]:
@@ -49,18 +49,18 @@ async def downloads_of(cluster: Cluster) -> list[str]:
             if not any(each["model"] == model.repo and not each["missing_files"] for each in models)
         ]
         if lacking:
-            downloads.append(f"{name}{await asyncio.to_thread(_size_of, name)} to {_listed(lacking)}")
+            downloads.append(f"{name}{await asyncio.to_thread(_size_of, name)} to {listed(lacking)}")
         elif model.quant or "@" in name:
             downloads.append(f"{name}, unless it is the very one that the nodes have of {model.repo}")
     if driver_for(layout).is_builtin and (lacking := await _lacking_torch(cluster)):
-        downloads.append(f"torch to {_listed(lacking)}")
+        downloads.append(f"torch to {listed(lacking)}")
     is_gb10 = all(node.info.is_gb10 for node in cluster.nodes if node.greeting) and (
         layout.cluster.is_for_sparks or all(node.greeting for node in cluster.nodes)
     )
     if image := image_for(layout, is_gb10):
         used = await list_images(cluster)
         if lacking := [host for host in used if not any(each["image"] == image for each in used[host])]:
-            downloads.append(f"the image {image} to {_listed(lacking)}, unless Docker has it")
+            downloads.append(f"the image {image} to {listed(lacking)}, unless Docker has it")
     return downloads
 
 
@@ -94,7 +94,3 @@ def _size_of(name: str) -> str:
     with suppress(SparkError):
         return f" ({scaled(find_model(name, asks_the_hub=True).size_bytes, 'B')})"
     return ""
-
-
-def _listed(hosts: Sequence[str]) -> str:
-    return ", ".join(hosts) if len(hosts) < 4 else f"{len(hosts)} nodes"

@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 from dataclasses import replace
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import SplitResult, urlsplit
 
 from sparkconsole.client import Client, Delta, Speed
 from sparkconsole.cluster.feed import Feed
@@ -40,7 +40,7 @@ NO_METRICS = (
 def server_root(url: str) -> str:
     """`host:8000`, `http://host:8000/v1` and `http://host:8000/v1/chat/completions` are one server."""
     with suppress(ValueError):
-        parts = urlsplit(text if "://" in (text := url.strip()) else f"http://{text}")
+        parts = _split(text := url.strip())
         is_plain = text.isascii() and text.isprintable() and " " not in text and not parts.username
         if is_plain and parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
             return f"{parts.scheme}://{parts.netloc}{f'{parts.path}/'.partition('/v1/')[0].rstrip('/')}"
@@ -49,9 +49,13 @@ def server_root(url: str) -> str:
     )
 
 
+def _split(url: str) -> SplitResult:
+    return urlsplit(url if "://" in url else f"http://{url}")
+
+
 def _path_after(root: str, url: str) -> str:
     """Some gateways have the API at `/v1/openai`, or at a path with no `/v1`."""
-    path = urlsplit(text if "://" in (text := url.strip()) else f"//{text}").path.rstrip("/")
+    path = _split(url.strip()).path.rstrip("/")
     return path.removesuffix("/chat/completions").removeprefix(urlsplit(root).path)
 
 
