@@ -126,6 +126,7 @@ def _config(placement: Placement) -> EngineConfig:
         port=placement.endpoint.port,
         context=layout.context,
         max_requests=layout.serve.max_requests or MAX_REQUESTS,
+        trust_remote_code=layout.trust_remote_code,
         dtype=layout.dtype,
         kv_dtype="fp8" if layout.kv_dtype in FP8_NAMES else "auto",
         device=layout.runtime.device,

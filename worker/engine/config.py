@@ -38,9 +38,8 @@ class EngineConfig(BaseModel):
         None, ge=1, description="by default, the stages that can work at once"
     )
     cache_tokens: int | None = Field(None, ge=1, description="the cache's size, if less than memory allows")
-    tool_format: Literal["auto", "hermes", "llama", "granite"] = Field(
-        "auto", description="auto, hermes, llama or granite"
-    )
+    tool_format: str = Field("auto", description="auto, or the name of a format of tool calls")
+    trust_remote_code: bool = Field(False, description="whether the checkpoint's own Python may run")
     kv_dtype: Literal["auto", "fp8"] = Field("auto", description="auto, or fp8 for a cache in E4M3")
     dtype: Literal["auto", "bfloat16", "float32"] = Field("auto", description="auto, bfloat16 or float32")
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto, cpu or cuda")

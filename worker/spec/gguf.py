@@ -26,41 +26,56 @@ LONGEST_KEPT_ARRAY = 1024
 @dataclass(frozen=True)
 class Tensor:
     name: str
-    weights: int
-    size_bytes: int  # 0 for a type that is newer than this table
+    shape: tuple[int, ...]  # as torch orders it, the reverse of the file
+    kind: int  # ggml's type number
     offset: int
+
+    @property
+    def weights(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def size_bytes(self) -> int:
+        """0 for a type that is newer than our table."""
+        block, block_bytes = BLOCKS.get(self.kind, (1, 0))
+        return self.weights // block * block_bytes
 
 
 @dataclass(frozen=True)
 class Header:
-    metadata: dict[str, Any]  # a long array, such as the vocabulary, is given as its length
+    metadata: dict[str, Any]  # a long array, such as the vocabulary, is its length unless asked for whole
     tensors: list[Tensor]
-    least_file_bytes: int
+    data_start: int
+
+    @property
+    def least_file_bytes(self) -> int:
+        return max((self.data_start + each.offset + each.size_bytes for each in self.tensors), default=0)
 
     def of_model(self, key: str) -> Any:
         return self.metadata.get(f"{self.metadata.get('general.architecture')}.{key}")
 
 
-def read_header(path: Path) -> Header:
+def read_header(path: Path, whole_arrays: bool = False) -> Header:
     try:
         with path.open("rb") as file:
-            return parse_header(file, os.fstat(file.fileno()).st_size)
+            return parse_header(file, os.fstat(file.fileno()).st_size, whole_arrays)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
     except ValueError as error:
         raise InputError(f"{path} is not a whole GGUF file") from error
 
 
-def parse_header(file: BinaryIO, file_bytes: int) -> Header:
+def parse_header(file: BinaryIO, file_bytes: int, whole_arrays: bool = False) -> Header:
     """Reads forward only, and no further than the header. Raises ValueError for anything else."""
     try:
-        return _Reader(file, file_bytes).header()
+        return _Reader(file, file_bytes, whole_arrays).header()
     except (KeyError, TypeError, ZeroDivisionError, RecursionError) as error:
         raise ValueError from error
 
 
 class _Reader:
-    def __init__(self, file: BinaryIO, file_bytes: int) -> None:
+    def __init__(self, file: BinaryIO, file_bytes: int, whole_arrays: bool) -> None:
+        self._whole_arrays = whole_arrays
         self._file = file
         self._size = file_bytes
 
@@ -71,17 +86,14 @@ class _Reader:
         metadata = {self._string(): self._value(self._number("I")) for _ in range(key_count)}
         tensors = [self._tensor() for _ in range(tensor_count)]
         start = self._file.tell() + -self._file.tell() % metadata.get("general.alignment", 32)
-        return Header(
-            metadata, tensors, max((start + each.offset + each.size_bytes for each in tensors), default=0)
-        )
+        return Header(metadata, tensors, start)
 
     def _tensor(self) -> Tensor:
         name = self._string()
         if (rank := self._number("I")) > 8:
             raise ValueError
-        weights = math.prod(self._number("Q") for _ in range(rank))
-        block, block_bytes = BLOCKS.get(self._number("I"), (1, 0))
-        return Tensor(name, weights, weights // block * block_bytes, self._number("Q"))
+        shape = [self._number("Q") for _ in range(rank)]
+        return Tensor(name, tuple(reversed(shape)), self._number("I"), self._number("Q"))
 
     def _value(self, kind: int) -> Any:
         if kind == _STRING:
@@ -89,7 +101,7 @@ class _Reader:
         if kind != _ARRAY:
             return self._number(_SCALARS[kind])
         kind, count = self._number("I"), self._number("Q")
-        if count <= LONGEST_KEPT_ARRAY:
+        if count <= LONGEST_KEPT_ARRAY or self._whole_arrays:
             return [self._value(kind) for _ in range(count)]
         if kind == _STRING:
             for _ in range(count):
