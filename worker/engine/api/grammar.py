@@ -7,7 +7,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from llguidance.hf import from_tokenizer
 
 from worker.engine.api.errors import Json, RefusalError
-from worker.engine.api.text import Tokenizer
+from worker.engine.api.tokenizing.tokenizer import Tokenizer
 from worker.engine.api.vetting import require_harmless
 
 ANY_TEXT = "/(?s:.*)/"

@@ -21,10 +21,11 @@ from worker.engine.api.replies import ChatReply, CompletionReply, Reply
 from worker.engine.api.schema.chat import ChatBody
 from worker.engine.api.schema.completion import CompletionBody
 from worker.engine.api.schema.generation import GenerationBody, Randomness
-from worker.engine.api.text import Tokenizer
+from worker.engine.api.tokenizing.loading import load
+from worker.engine.api.tokenizing.tokenizer import Tokenizer
 from worker.engine.config import EngineConfig
 from worker.engine.scheduler.request import Request
-from worker.spec.model import read_generation_config, read_shape
+from worker.spec.model import read_shape
 
 
 class Service:
@@ -34,11 +35,12 @@ class Service:
         self.root = config.root or config.name
         self.context = shape.context(config.context)
         self._vocab_size = shape.vocab_size
-        self._tokenizer = Tokenizer(config.model)
+        loaded = load(config.model, config.trust_remote_code)
+        self._tokenizer = Tokenizer(loaded)
         self._template = ChatTemplate(self._tokenizer, config.tool_format)
         self._vocabulary = Vocabulary(self._tokenizer, shape.vocab_size)
         try:
-            self._defaults = Randomness.model_validate(read_generation_config(config.model))
+            self._defaults = Randomness.model_validate(loaded.sampling)
         except ValidationError as error:
             report.say(report.NOTICE, f"ignoring generation_config.json, for its {first_fault(error)}")
             self._defaults = Randomness()
@@ -93,7 +95,8 @@ class Service:
         # Once a grammar is complete it allows nothing but the end.
         end_tokens = frozenset() if body.ignore_eos and not guide else self._tokenizer.end_tokens
         salt = body.cache_salt if body.cache_prompt else secrets.token_hex()
-        unspoken = self._tokenizer.special_tokens(but=markers) if body.skip_special_tokens else frozenset()
+        shown = self._tokenizer.tokens_in(markers)
+        unspoken = self._tokenizer.special_tokens(but=shown) if body.skip_special_tokens else frozenset()
         choices: list[Choice] = []
         for prompt in prompts:
             room = self.context - len(prompt)

@@ -1,47 +1,13 @@
-"""Between text and tokens."""
+"""An answer's text as its tokens arrive."""
 
 from collections.abc import Collection, Sequence
-from pathlib import Path
-from typing import Any
 
-from transformers import AutoTokenizer
-
-from worker.errors import InputError
-from worker.spec.model import read_end_tokens
+from worker.engine.api.tokenizing.tokenizer import Tokenizer
 
 _UNFINISHED_CHARACTER = "\ufffd"
 # A character has at most four bytes, and so at most four tokens.
 _TOKENS_OF_A_CHARACTER = 4
 _LONGEST_WAIT = 16
-
-
-class Tokenizer:
-    def __init__(self, folder: Path) -> None:
-        try:
-            self.inner: Any = AutoTokenizer.from_pretrained(
-                folder, local_files_only=True, trust_remote_code=False
-            )
-        except Exception as error:  # The tokenizers library raises plain Exception.
-            raise InputError(f"cannot load the tokenizer in {folder}: {error}") from error
-        # transformers' own `encode` changes the backend's settings, which threads would fight over.
-        self._backend = self.inner.backend_tokenizer
-        self._backend.no_truncation()
-        self._backend.no_padding()
-        self.end_tokens = read_end_tokens(folder) | ({self.inner.eos_token_id} - {None})
-        self.longest_token = max(map(len, self._backend.get_vocab()))
-        self.has_byte_fallback = bool(getattr(self._backend.model, "byte_fallback", False))
-        added = self._backend.get_added_tokens_decoder()
-        self._special = {token: each.content for token, each in added.items() if each.special}
-
-    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        """As a batch, since that lets other threads run meanwhile."""
-        return list(self._backend.encode_batch([text], add_special_tokens=add_special_tokens)[0].ids)
-
-    def decode(self, tokens: Sequence[int]) -> str:
-        return str(self._backend.decode(tokens, skip_special_tokens=False))
-
-    def special_tokens(self, but: Collection[str] = ()) -> frozenset[int]:
-        return frozenset(token for token, text in self._special.items() if text not in but)
 
 
 class Detokenizer:

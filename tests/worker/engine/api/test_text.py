@@ -4,12 +4,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import PreTrainedTokenizerFast
 
-from worker.engine.api.text import Detokenizer, StopStrings, Tokenizer
+from worker.engine.api.text import Detokenizer, StopStrings
+from worker.engine.api.tokenizing.loading import load
+from worker.engine.api.tokenizing.tokenizer import Tokenizer
 
 
 @pytest.fixture(scope="module")
 def tokenizer(tiny_model):
-    return Tokenizer(tiny_model)
+    return Tokenizer(load(tiny_model))
 
 
 @given(prompt=st.text(min_size=1), text=st.text(min_size=1))
@@ -37,7 +39,7 @@ def byte_fallback(tmp_path_factory):
         folder := tmp_path_factory.mktemp("fallback")
     )
     (folder / "config.json").write_text("{}")
-    return Tokenizer(folder)
+    return Tokenizer(load(folder))
 
 
 @given(prompt=st.text("a\n😀鬱", min_size=1), text=st.text("a\n😀鬱", min_size=1))

@@ -12,7 +12,7 @@ from worker.engine.api.chat.json_calls import dumps
 from worker.engine.api.chat.reasoning import thoughts_of
 from worker.engine.api.errors import Json, RefusalError, bad_field
 from worker.engine.api.schema.chat import ChatBody, ChatMessage, ToolCall
-from worker.engine.api.text import Tokenizer
+from worker.engine.api.tokenizing.tokenizer import Tokenizer
 
 INSTRUCTION = """You can call these tools:
 {tools}

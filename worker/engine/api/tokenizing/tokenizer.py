@@ -1,0 +1,95 @@
+"""Between a whole text and its tokens."""
+
+import threading
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
+
+import tokenizers
+
+from worker.engine.api.tokenizing.loading import Loaded
+
+
+class Control(str):
+    """A piece of a prompt whose markers become their tokens. In any other piece they stay letters."""
+
+
+Prompt = list[str]
+
+
+class Tokenizer:
+    def __init__(self, loaded: Loaded) -> None:
+        self.inner = loaded.tokenizer
+        self.end_tokens = loaded.end_tokens
+        self.longest_token = max(map(len, self.inner.get_vocab()))
+        added = self.inner.added_tokens_decoder
+        self.markers: dict[int, str] = {token: each.content for token, each in added.items()}
+        self._special = frozenset(token for token, each in added.items() if each.special)
+        self._codec = _OwnCode(self.inner) if loaded.is_own_code else _Backend(self.inner.backend_tokenizer)
+        self.has_byte_fallback = self._codec.has_byte_fallback
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        return self._codec.encode(text, add_special_tokens)
+
+    def encode_prompt(self, prompt: Prompt) -> list[int]:
+        controls = {each: self.encode(each, False) for each in {*filter(_is_control, prompt)}}
+        texts = list({each for each in prompt if not _is_control(each)})
+        plain = dict(zip(texts, self._codec.encode_plainly(texts), strict=True))
+        return [token for each in prompt for token in (controls if _is_control(each) else plain)[each]]
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return self._codec.decode(tokens)
+
+    def special_tokens(self, but: Collection[int] = ()) -> frozenset[int]:
+        return self._special.difference(but)
+
+    def tokens_in(self, markers: Iterable[str]) -> dict[int, str]:
+        """The added tokens that `markers` hold."""
+        tokens = self.encode(" ".join(markers), add_special_tokens=False)
+        return {token: self.markers[token] for token in tokens if token in self.markers}
+
+
+def _is_control(piece: str) -> bool:
+    return isinstance(piece, Control)
+
+
+class _Backend:
+    """transformers' own `encode` changes the backend's settings, which threads would fight over."""
+
+    def __init__(self, backend: tokenizers.Tokenizer) -> None:
+        backend.no_truncation()
+        backend.no_padding()
+        self.has_byte_fallback = bool(getattr(backend.model, "byte_fallback", False))
+        self._backend = backend
+        # The same model without the added tokens, not all of which a checkpoint marks as special.
+        self._plain = tokenizers.Tokenizer(backend.model)
+        self._plain.normalizer, self._plain.pre_tokenizer = backend.normalizer, backend.pre_tokenizer
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        """As a batch, since that lets other threads run meanwhile."""
+        return list(self._backend.encode_batch([text], add_special_tokens=add_special_tokens)[0].ids)
+
+    def encode_plainly(self, texts: list[str]) -> list[list[int]]:
+        return [each.ids for each in self._plain.encode_batch(texts)]
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return str(self._backend.decode(list(tokens), skip_special_tokens=False))
+
+
+class _OwnCode:
+    """A checkpoint's class, which may have no backend, or do more than its backend does."""
+
+    has_byte_fallback = True  # There is no telling, and this is the careful guess.
+
+    def __init__(self, inner: Any) -> None:
+        self._inner = inner
+        self._lock = threading.Lock()
+
+    def encode(self, text: str, add_special_tokens: bool, **settings: bool) -> list[int]:
+        with self._lock:
+            return list(self._inner.encode(str(text), add_special_tokens=add_special_tokens, **settings))
+
+    def encode_plainly(self, texts: list[str]) -> list[list[int]]:
+        return [self.encode(text, False, split_special_tokens=True) for text in texts]
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return str(self._inner.decode(list(tokens), clean_up_tokenization_spaces=False))
