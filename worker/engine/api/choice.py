@@ -37,6 +37,7 @@ class Choice:
         self.finish_reason: str | None = None
         self.num_tokens = 0
         self._parser = parser
+        self._length = 0
         self._unspoken = unspoken | request.end_tokens
         self._detokenizer = Detokenizer(tokenizer, request.prompt)
         self._stops = StopStrings(body.stop, body.include_stop_str_in_output)
@@ -60,6 +61,8 @@ class Choice:
         if reason and isinstance(request.guide, Guide):
             request.guide.check()
         text = self._detokenizer.add([] if token.id in self._unspoken else [token.id], bool(reason))
+        self._length += len(text)
+        self._parser.note_token(token.id, self._length)
         text = self._stops.add(text, bool(reason), may_stop=self.num_tokens >= request.min_tokens)
         was_reasoning = scanner.is_reasoning
         parts = self._parser.add(text, is_last=bool(reason) or self._stops.found)

@@ -1,7 +1,9 @@
 """Grammars that an answer must follow, compiled and matched by llguidance."""
 
 import json
+import re
 import threading
+from collections.abc import Callable
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from llguidance.hf import from_tokenizer
@@ -9,6 +11,8 @@ from llguidance.hf import from_tokenizer
 from worker.engine.api.errors import Json, RefusalError
 from worker.engine.api.tokenizing.tokenizer import Tokenizer
 from worker.engine.api.vetting import require_harmless
+
+Spell = Callable[[str], str]  # from markers and the text among them to tokens and strings, in Lark
 
 ANY_TEXT = "/(?s:.*)/"
 # Room for a new line and its indent. With no bound, a model that is lost writes space until its limit.
@@ -21,10 +25,16 @@ def json_rule(schema: Json, is_strict: bool) -> str:
     return f"%json {json.dumps(schema | {'x-guidance': options})}"
 
 
+def literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")  # Lark takes no bare DEL.
+
+
 def text_until(name: str, marker: str) -> str:
     """A rule for any text and then `marker`. Text never holds a special token, but may hold a string."""
-    options = "" if marker.startswith("<[") else "[lazy]"
-    return f"{name}{options}: {ANY_TEXT} {marker}"
+    before, token, after = marker.partition("<[")
+    if not token:
+        return f"{name}[lazy]: {ANY_TEXT} {marker}"
+    return f"{name}: {name.upper()} {token}{after}\n{name.upper()}: {ANY_TEXT} {before}"
 
 
 class Guide:
@@ -52,7 +62,8 @@ class Guide:
 class Vocabulary:
     """The bytes of every token. Reading them takes up to a second, so that waits until they are needed."""
 
-    def __init__(self, tokenizer: Tokenizer, size: int) -> None:
+    def __init__(self, tokenizer: Tokenizer, size: int, end_tokens: frozenset[int]) -> None:
+        self._end_tokens = end_tokens
         self._tokenizer = tokenizer
         self._size = size
         self._lock = threading.Lock()
@@ -61,7 +72,7 @@ class Vocabulary:
     def load(self) -> LLTokenizer:
         with self._lock:
             if not self._loaded:
-                inner, end_tokens = self._tokenizer.inner, sorted(self._tokenizer.end_tokens)
+                inner, end_tokens = self._tokenizer.inner, sorted(self._end_tokens)
                 try:
                     self._loaded = from_tokenizer(inner, max(self._size, len(inner)), end_tokens or None)
                 except ValueError as error:
@@ -73,10 +84,14 @@ class Vocabulary:
     def bytes_of(self, token: int) -> bytes:
         return self.load().decode_bytes([token])
 
-    def spell(self, marker: str) -> str:
+    def spell(self, markers: str) -> str:
         """In Lark."""
-        token, *more = self._tokenizer.encode(marker, add_special_tokens=False)
-        return f"<[{token}]>" if not more and self.load().is_special_token(token) else json.dumps(marker)
+        added = self._tokenizer.tokens_in([markers])
+        special = {
+            text: f"<[{token}]>" for token, text in added.items() if self.load().is_special_token(token)
+        }
+        pieces = re.split(f"({'|'.join(map(re.escape, special))})", markers) if special else [markers]
+        return " ".join(special.get(piece) or literal(piece) for piece in pieces if piece)
 
     def compile(self, lark: str) -> Guide:
         limits = LLParserLimits(verbose_errors=False)

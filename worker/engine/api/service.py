@@ -22,7 +22,7 @@ from worker.engine.api.schema.chat import ChatBody
 from worker.engine.api.schema.completion import CompletionBody
 from worker.engine.api.schema.generation import GenerationBody, Randomness
 from worker.engine.api.tokenizing.loading import load
-from worker.engine.api.tokenizing.tokenizer import Tokenizer
+from worker.engine.api.tokenizing.tokenizer import Prompt, Tokenizer
 from worker.engine.config import EngineConfig
 from worker.engine.scheduler.request import Request
 from worker.spec.model import read_shape
@@ -37,8 +37,13 @@ class Service:
         self._vocab_size = shape.vocab_size
         loaded = load(config.model, config.trust_remote_code)
         self._tokenizer = Tokenizer(loaded)
-        self._template = ChatTemplate(self._tokenizer, config.tool_format)
-        self._vocabulary = Vocabulary(self._tokenizer, shape.vocab_size)
+        self._template = ChatTemplate(self._tokenizer, shape.model_type, config.tool_format)
+        self._format = self._template.format
+        self._end_tokens = self._tokenizer.end_tokens.union(
+            self._tokenizer.tokens_of(self._format.end_markers)
+        )
+        self._controls = self._tokenizer.tokens_of(self._format.controls)
+        self._vocabulary = Vocabulary(self._tokenizer, shape.vocab_size, self._end_tokens)
         try:
             self._defaults = Randomness.model_validate(loaded.sampling)
         except ValidationError as error:
@@ -61,17 +66,20 @@ class Service:
         return CompletionReply(self.name, body, choices, self._vocabulary, echoes)
 
     def chat(self, body: ChatBody) -> Reply:
-        turn = Turn(self._template, body)
-        prompt = self._fitting(self._encode(turn.prompt, "messages", add_special_tokens=False), "messages")
-        guide = self._vocabulary.compile(turn.grammar(self._vocabulary.spell)) if turn.is_bound else None
-        choices = self._choices(body, [prompt], guide, partial(Parser, turn.parse), turn.markers)
+        pieces = self._template.render(body)
+        prompt = self._fitting(self._encode_chat(pieces), "messages")
+        turn, guide = Turn(body, "".join(pieces), self._template.thoughts), None
+        if turn.is_bound:
+            guide = self._vocabulary.compile("\n".join(self._format.rules(turn, self._vocabulary.spell)))
+        new_parser = partial(Parser, partial(self._format.parse, turn=turn), self._controls)
+        choices = self._choices(body, [prompt], guide, new_parser, self._format.markers(turn))
         return ChatReply(self.name, body, choices, self._vocabulary)
 
     def tokenize(self, body: CompletionBody | ChatBody) -> list[list[int]]:
         if isinstance(body, ChatBody):
-            return [self._encode(self._template.render(body), "messages", add_special_tokens=False)]
+            return [self._encode_chat(self._template.render(body))]
         return [
-            self._encode(each, "prompt", body.add_special_tokens) if isinstance(each, str) else each
+            self._encode(each, body.add_special_tokens) if isinstance(each, str) else each
             for each in body.prompts
         ]
 
@@ -93,7 +101,7 @@ class Service:
         if body.num_top_logprobs is not None:
             self._vocabulary.load()
         # Once a grammar is complete it allows nothing but the end.
-        end_tokens = frozenset() if body.ignore_eos and not guide else self._tokenizer.end_tokens
+        end_tokens = frozenset() if body.ignore_eos and not guide else self._end_tokens
         salt = body.cache_salt if body.cache_prompt else secrets.token_hex()
         shown = self._tokenizer.tokens_in(markers)
         unspoken = self._tokenizer.special_tokens(but=shown) if body.skip_special_tokens else frozenset()
@@ -116,11 +124,18 @@ class Service:
     def _echo(self, prompt: str | list[int]) -> str:
         return prompt if isinstance(prompt, str) else self._tokenizer.decode(prompt)
 
-    def _encode(self, text: str, field: str, add_special_tokens: bool) -> list[int]:
-        """Tokenizing takes a hundred times a text's size in memory, so one that cannot fit is not tried."""
-        if len(text) > self.context * self._tokenizer.longest_token:
-            raise self._too_long(f"{len(text)} characters", field)
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        self._check_size(len(text), "prompt")
         return self._tokenizer.encode(text, add_special_tokens)
+
+    def _encode_chat(self, prompt: Prompt) -> list[int]:
+        self._check_size(sum(map(len, prompt)), "messages")
+        return self._tokenizer.encode_prompt(prompt)
+
+    def _check_size(self, characters: int, field: str) -> None:
+        """Tokenizing takes a hundred times a text's size in memory, so one that cannot fit is not tried."""
+        if characters > self.context * self._tokenizer.longest_token:
+            raise self._too_long(f"{characters} characters", field)
 
     def _fitting(self, prompt: list[int], field: str) -> list[int]:
         if not prompt:

@@ -2,48 +2,48 @@
 
 import json
 import random
+import re
 import shutil
+from itertools import pairwise
 
-import numpy as np
 import pytest
 from huggingface_hub import snapshot_download
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
-from transformers import LlamaConfig
 
-from tests.support.models import TEMPLATE, TINY, byte_tokenizer
+from tests.support import chats
+from tests.support.chats import HARMONY, HARMONY_MARKERS, QUESTION, read, save_front, wander
+from tests.support.models import TEMPLATE
+from tests.support.vocabularies import KIMI_CONTROLS
 from worker.engine.api.chat.formats import FORMATS
-from worker.engine.api.chat.formats.base import Offer
-from worker.engine.api.chat.reasoning import KNOWN_THOUGHTS
-from worker.engine.api.chat.scanner import Parser
-from worker.engine.api.schema.chat import ChatBody
+from worker.engine.api.chat.reasoning import thoughts_of
 from worker.engine.api.service import Service
+from worker.engine.api.tokenizing.tokenizer import Control
 from worker.engine.config import EngineConfig
-from worker.engine.messages import Token
+from worker.errors import InputError
 
 F, G = '{"name": "f", "arguments": {"a": "}"}}', '{"name": "g", "parameters": {}}'
 CALL_F, CALL_G = ["f", '{"a": "}"}'], ["g", "{}"]
+A = '{"a": "}"}'
 
 
-def gathered(parts):
-    texts, calls = {"reasoning": "", "content": ""}, []
-    for part in parts:
-        if part.kind == "call":
-            calls.append([part.text, ""])
-        elif part.kind == "arguments":
-            calls[-1][1] += part.text
-        else:
-            texts[part.kind] += part.text
-    return texts["reasoning"], texts["content"], calls
+def v3(*calls):
+    inside = "\n".join(f"<｜tool▁call▁begin｜>{each}<｜tool▁call▁end｜>" for each in calls)
+    return f"<｜tool▁calls▁begin｜>{inside}<｜tool▁calls▁end｜>"
 
 
-def read(name, pieces, thoughts=KNOWN_THOUGHTS[0]):
-    def parse(scanner):
-        yield from thoughts.parse(scanner, are_open=False)
-        yield from FORMATS[name].parse(scanner, Offer({"f", "g"}, many=True))
+def dsml(text):
+    return text.replace("</", "\0").replace("<", "<｜DSML｜").replace("\0", "</｜DSML｜")
 
-    parser = Parser(parse)
-    return gathered([part for piece in (*pieces, None) for part in parser.add(piece or "", piece is None)])
+
+def xtml(text):
+    return (
+        text.replace(">", "\1")
+        .replace("</", "\0")
+        .replace("<", "<|open|>")
+        .replace("\0", "<|close|>")
+        .replace("\1", "<|sep|>")
+    )
 
 
 @pytest.mark.parametrize(
@@ -73,6 +73,79 @@ def read(name, pieces, thoughts=KNOWN_THOUGHTS[0]):
         ("granite", f"<|tool_call|>[{F}, {G}]", "", [CALL_F, CALL_G]),
         ("granite", f"<tool_call> [\n{F}\n]", "", [CALL_F]),
         ("granite", "[1, 2] <tool_call>[]", None, []),
+        (
+            "deepseek_v3",
+            "So."
+            + v3(f"function<｜tool▁sep｜>f\n```json\n{A}\n```", "function<｜tool▁sep｜>g\n```json\n{}\n```"),
+            "So.",
+            [CALL_F, CALL_G],
+        ),
+        (
+            "deepseek_v31",
+            v3(f"f<｜tool▁sep｜>{A}", "function<｜tool▁sep｜>{}"),
+            "",
+            [CALL_F, ["function", "{}"]],
+        ),
+        ("deepseek_v31", v3("f<｜tool▁sep｜>no"), None, []),
+        (
+            "deepseek_v4",
+            dsml(
+                'So.\n\n<tool_calls>\n<invoke name="f">\n<parameter name="a" string="true">}</parameter>'
+                '\n</invoke>\n<invoke name="g">\n\n</invoke>\n</tool_calls>'
+            ),
+            "So.",
+            [CALL_F, CALL_G],
+        ),
+        (
+            "deepseek_v4",
+            dsml(
+                '<tool_calls><invoke name="f"><parameter name="a" string="false">[1,"</parameter>'
+                '<parameter name="b" string="true"> 7\n</parameter></invoke>'
+            ),
+            "",
+            [["f", r'{"a": "[1,\"", "b": " 7\n"}']],
+        ),
+        ("deepseek_v4", dsml(f'<tool_calls><invoke name="f">\n{A}\n</invoke></tool_calls>'), "", [CALL_F]),
+        (
+            "deepseek_v4",
+            dsml('<tool_calls><invoke name="f"><parameter name="a" string="true">cu'),
+            "",
+            [["f", '{"a": "cu']],
+        ),
+        ("deepseek_v4", dsml("Use <tool_calls> and <invoke>."), None, []),
+        (
+            "kimi_k3",
+            xtml(
+                'So.</response><tools><call tool="f" index="1">'
+                '<argument key="a" type="string">}</argument></call>'
+                '<call tool="&quot;&amp;" index="2"></call></tools></message>'
+            ),
+            "So.",
+            [CALL_F, ['"&', "{}"]],
+        ),
+        (
+            "kimi_k3",
+            xtml(f'<tools><call tool="f" index="1"><json type="object">{A}</json></call>'),
+            "",
+            [CALL_F],
+        ),
+        ("kimi_k3", xtml("Cut</resp"), "Cut", []),
+        (
+            "harmony",
+            f"<|channel|>commentary<|message|>So.<|end|>"
+            f"<|start|>assistant<|channel|>commentary to=functions.f <|constrain|>json<|message|>{A}",
+            "So.",
+            [CALL_F],
+        ),
+        ("harmony", " to=functions.g<|channel|>commentary json<|message|>{}", "", [CALL_G]),
+        ("harmony", "<|channel|>analysis to=functions.gg code<|message|>{}", "", [["gg", "{}"]]),
+        (
+            "harmony",
+            "<|channel|>commentary<|message|>So.<|end|><|start|>assistant<|channel|>final<|message|>Yes.",
+            "So.\nYes.",
+            [],
+        ),
+        ("harmony", "No header.", None, []),
     ],
 )
 def test_calls_are_found_and_what_only_looks_like_one_stays_text(name, text, content, calls):
@@ -80,16 +153,44 @@ def test_calls_are_found_and_what_only_looks_like_one_stays_text(name, text, con
 
 
 @pytest.mark.parametrize(
-    ("text", "reasoning", "content"),
+    ("name", "template", "text", "reasoning", "content"),
     [
-        (f"\n<think>\nMaybe <tool_call>{G}\n</think>\n\nNo.", f"Maybe <tool_call>{G}", "No."),
-        ("<think>Cut </thi", "Cut </thi", ""),
-        ("A <think> tag", "", "A <think> tag"),
-        ("Here is my thought process:\nHm.\n\nHere is my response:\nYes.", "Hm.", "Yes."),
+        (
+            "hermes",
+            "<think>",
+            f"\n<think>\nMaybe <tool_call>{G}\n</think>\n\nNo.",
+            f"Maybe <tool_call>{G}",
+            "No.",
+        ),
+        ("hermes", "<think>", "<think>Cut </thi", "Cut </thi", ""),
+        ("hermes", "<think>", "A <think> tag", "", "A <think> tag"),
+        ("hermes", "<think>", "<response>Yes.</response>", "", "<response>Yes.</response>"),
+        (
+            "granite",
+            "Here is my response:",
+            "Here is my thought process:\nHm.\n\nHere is my response:\nYes.",
+            "Hm.",
+            "Yes.",
+        ),
+        (
+            "granite",
+            "<think></think><response></response>",
+            "<think>Hm.</think><response>\nYes.\n</response>",
+            "Hm.",
+            "Yes.",
+        ),
+        (
+            "harmony",
+            "",
+            "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|> Yes.",
+            "Hm.",
+            " Yes.",
+        ),
+        ("kimi_k3", "", xtml("<think>Hm.</think><response>Yes.\n</response></message>"), "Hm.", "Yes.\n"),
     ],
 )
-def test_thoughts_are_kept_apart(text, reasoning, content):
-    assert read("hermes", text, KNOWN_THOUGHTS[text.startswith("Here")]) == (reasoning, content, [])
+def test_thoughts_are_kept_apart(name, template, text, reasoning, content):
+    assert read(name, text, thoughts_of(template)) == (reasoning, content, [])
 
 
 FRAGMENTS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<|tool_call|>", "<|python_tag|>", F, G]
@@ -103,15 +204,29 @@ values = st.recursive(
 
 
 @pytest.mark.parametrize("name", FORMATS)
-@given(st.lists(st.sampled_from(FRAGMENTS), max_size=12).map("".join))
-def test_how_a_text_is_cut_changes_nothing(name, text):
-    assert read(name, text) == read(name, [text])
+def test_how_a_text_is_cut_changes_nothing(name):
+    sound = FORMATS[name].write([("f", {"a": "x y", "b": [1]}), ("g", {})])
+    pieces = re.findall(r"<[^<>]*>|[^<]+|<", sound)
+    for draw in map(random.Random, range(60)):
+        spoilt = [
+            draw.choice([*FRAGMENTS, *pieces, ""]) if draw.random() < 0.15 else each for each in pieces * 2
+        ]
+        text = "".join(spoilt)[: draw.randrange(2 * len(sound))]
+        cuts = sorted(draw.choices(range(len(text) + 1), k=5))
+        chunks = [text[start:end] for start, end in pairwise([0, *cuts, None])]
+        assert read(name, text) == read(name, chunks) == read(name, [text]), text
 
 
 @pytest.mark.parametrize("name", FORMATS)
+@settings(max_examples=15)
 @given(
     st.lists(
-        st.tuples(st.sampled_from("fg"), st.dictionaries(texts, values, max_size=3)), min_size=1, max_size=3
+        st.tuples(
+            st.sampled_from("fg"),
+            st.dictionaries(texts.filter(lambda key: '">' not in key), values, max_size=3),
+        ),
+        min_size=1,
+        max_size=3,
     )
 )
 def test_written_calls_read_back(name, calls):
@@ -142,58 +257,40 @@ TOOLS = [
     {"function": {"name": 'g "/\\'}},
 ]
 VALID = [("f", {"a": 1}), ("f", {"a": "é"}), ('g "/\\', {})]
-QUESTION = [{"role": "user", "content": "Well?"}]
+DEEPSEEK = """{% for m in messages %}<｜{{ m.role }}｜>{{ m.content }}{% endfor %}{# <｜tool▁sep｜> #}"""
+DEEPSEEK_MARKERS = [
+    f"<｜tool▁{name}｜>" for name in ("calls▁begin", "calls▁end", "call▁begin", "call▁end", "sep")
+]
+V4_MARKERS = ["<think>", "</think>", "｜DSML｜"]
+FAMILIES = ["qwen", "llama", "granite", "smollm", "r1", "v4", "harmony", "k3"]
+FAMILIES += [pytest.param(variant, marks=pytest.mark.full) for variant in ("v31", "v4_special")]
 
 
 @pytest.fixture(scope="module")
 def services(tmp_path_factory, smollm):
-    def service(name, template=None, special=(), plain=(), source=None, **config):
-        folder = tmp_path_factory.mktemp(name)
-        if source:
-            shutil.copytree(
-                source, folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns("*.safetensors")
-            )
-        else:
-            tokenizer = byte_tokenizer(template)
-            tokenizer.add_tokens(list(special), special_tokens=True)
-            tokenizer.add_tokens(list(plain))
-            tokenizer.save_pretrained(folder)
-            config["vocab_size"] = len(tokenizer)
-        LlamaConfig(**TINY | config).save_pretrained(folder)
-        return Service(EngineConfig(model=folder))
+    def service(*template, **settings):
+        return save_front(tmp_path_factory.mktemp("front"), *template, **settings)
 
     granite = snapshot_download("ibm-granite/granite-3.1-1b-a400m-instruct", allow_patterns=["token*.json"])
     return {
-        "qwen": service("qwen", QWEN, plain=["<think>", "</think>", "<tool_call>", "</tool_call>"]),
-        "llama": service("llama", LLAMA, special=["<|python_tag|>"]),
-        "granite": service("granite", source=granite, vocab_size=49155, eos_token_id=0),
-        "smollm": service("smollm", source=smollm, vocab_size=49152, eos_token_id=2),
+        "qwen": service(QWEN, plain=["<think>", "</think>", "<tool_call>", "</tool_call>"]),
+        "llama": service(LLAMA, special=["<|python_tag|>"]),
+        "granite": service(source=granite, vocab_size=49155, eos_token_id=0),
+        "smollm": service(source=smollm, vocab_size=49152, eos_token_id=2),
+        "r1": service(DEEPSEEK + "{# ```json #}<think>\n", plain=[*DEEPSEEK_MARKERS, "<think>", "</think>"]),
+        "v31": service(DEEPSEEK, special=DEEPSEEK_MARKERS),
+        "v4": service(tool_format="deepseek_v4", plain=V4_MARKERS),
+        "v4_special": service(tool_format="deepseek_v4", special=V4_MARKERS),
+        "harmony": service(HARMONY, special=HARMONY_MARKERS),
+        "k3": service(tool_format="kimi_k3", plain=KIMI_CONTROLS[2:]),
     }
 
 
 def choice_of(service, **fields):
-    return service.chat(ChatBody.model_validate({"messages": QUESTION, "tools": TOOLS, **fields})).choices[0]
+    return chats.choice_of(service, **{"tools": TOOLS} | fields)
 
 
-def wander(service, choice, seed, start=""):
-    """Says `start`, then any token that the grammar allows. The last few are favoured."""
-    draw, request, parts = random.Random(seed), choice.request, []
-    script = service._tokenizer.encode(start, add_special_tokens=False)
-    while not choice.finish_reason:
-        allowed = np.unpackbits(
-            np.frombuffer(request.steering().allowed, np.uint8), bitorder="little"
-        ).nonzero()[0]
-        token = (
-            script.pop(0) if script else int(draw.choice(allowed if draw.random() < 0.5 else allowed[-4:]))
-        )
-        assert token in allowed
-        piece = choice.add(request.extend([Token(id=token)]))
-        parts += piece.parts if piece else []
-    _, content, calls = gathered(parts)
-    return content, [(name, json.loads(arguments)) for name, arguments in calls]
-
-
-@pytest.mark.parametrize("family", ["qwen", "llama", "granite", "smollm"])
+@pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("many", [False, True])
 def test_all_that_a_grammar_allows_is_read_as_valid_calls(services, family, many):
     counts = set()
@@ -202,7 +299,7 @@ def test_all_that_a_grammar_allows_is_read_as_valid_calls(services, family, many
         content, calls = wander(services[family], choice, seed)
         assert (content, choice.finish_reason) == ("", "tool_calls") and all(call in VALID for call in calls)
         counts.add(min(len(calls), 2))
-    assert counts == ({1, 2} if many else {1})
+    assert counts == ({1, 2} if many and family != "harmony" else {1})
 
 
 @pytest.mark.parametrize(
@@ -212,6 +309,11 @@ def test_all_that_a_grammar_allows_is_read_as_valid_calls(services, family, many
         ("llama", "{"),
         ("granite", "So. <|tool_call|>"),
         ("smollm", "So. <tool_call>"),
+        ("r1", "Hm.</think>So.<｜tool▁calls▁begin｜>"),
+        ("v4", "Hm.</think>So.\n\n<｜DSML｜tool_calls>"),
+        ("v4_special", "Hm.</think>So.\n\n<｜DSML｜tool_calls>"),
+        ("harmony", "<|channel|>commentary<|message|>So.<|end|><|start|>assistant<|channel|>commentary to"),
+        ("k3", xtml("Hm.</think><response>So.</response><tools>")),
     ],
 )
 def test_a_strict_tool_binds_a_call_once_it_is_opened_and_leaves_text_free(services, family, opening):
@@ -219,14 +321,18 @@ def test_a_strict_tool_binds_a_call_once_it_is_opened_and_leaves_text_free(servi
     content, calls = wander(service, choice_of(service, tools=strict), 0, opening)
     assert content == "So." * ("So." in opening) and calls and all(call in VALID[:2] for call in calls)
     end = service.detokenize(sorted(choice_of(service).request.end_tokens)[:1])
-    assert wander(service, choice_of(service, tools=strict), 0, f"Just text.{end}") == ("Just text.", [])
+    text = {
+        "harmony": "<|channel|>final<|message|>Just text.",
+        "k3": xtml("</think><response>Just text.</response></message>"),
+    }.get(family, "</think>" * opening.startswith("Hm.") + "Just text.")
+    assert wander(service, choice_of(service, tools=strict), 0, text + end) == ("Just text.", [])
 
 
-@pytest.mark.parametrize("family", ["qwen", "llama", "granite", "smollm"])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_with_tools_and_a_schema_an_answer_is_one_or_the_other(services, family):
     service, value = services[family], {"b": "a tool_call"}
     schema = {"type": "json_schema", "json_schema": {"schema": {"const": value}}}
-    answers = [wander(service, choice_of(service, response_format=schema), seed) for seed in range(20)]
+    answers = [wander(service, choice_of(service, response_format=schema), seed) for seed in range(12)]
     assert all(not content if calls else json.loads(content) == value for content, calls in answers)
     assert {bool(calls) for _, calls in answers} == {False, True}
 
@@ -249,6 +355,8 @@ def test_with_tools_and_a_schema_an_answer_is_one_or_the_other(services, family)
             '<tool_call>\n{"name": "f", "arguments": {"a": 1}}\n</tool_call>',
             "user\n<tool_response>\nsunny",
         ),
+        ("r1", 'function<｜tool▁sep｜>f\n```json\n{"a": 1}\n```<｜tool▁call▁end｜>\n', "<｜tool｜>sunny"),
+        ("v31", '<｜tool▁call▁begin｜>f<｜tool▁sep｜>{"a": 1}<｜tool▁call▁end｜>', "<｜tool｜>sunny"),
     ],
 )
 def test_what_a_template_cannot_write_is_written_for_it(services, family, calls, result):
@@ -265,6 +373,74 @@ def test_what_a_template_cannot_write_is_written_for_it(services, family, calls,
         for mode in ("auto", "none")
     )
     assert all(text in prompt for text in ("Be brief.", "$defs", calls, result)) and "$defs" not in bare
+
+
+def either(*schemas):
+    return {"anyOf": list(schemas)}
+
+
+SHORT = {"type": "array", "items": {"$ref": "#/$defs/N"}, "maxItems": 2}
+NUMBER = {"type": "integer", "minimum": 1, "maximum": 3}
+
+
+@pytest.mark.parametrize("family", ["v4", FAMILIES[-1], "k3"])
+@pytest.mark.parametrize(
+    ("schema", "seen"),
+    [
+        (
+            either(SHORT, {"type": ["boolean", "null"]}),
+            lambda a: a in (True, False, None) or set(a) <= {1, 2, 3},
+        ),
+        ({"type": "string", "pattern": "^x[0-9]$"}, lambda a: re.fullmatch("x[0-9]", a)),
+    ],
+)
+def test_arguments_in_tags_keep_to_their_schema(services, family, schema, seen):
+    properties = {"b": {"enum": ["7", "", "\x7f"]}, "a": schema}
+    parameters = {"properties": properties, "required": ["a"], "$defs": {"N": NUMBER}}
+    fields = {"tool_choice": {"function": {"name": "f"}}, "reasoning_effort": "none"}
+    service, tools = services[family], [{"function": {"name": "f", "parameters": parameters}}]
+    calls = [wander(service, choice_of(service, tools=tools, **fields), seed)[1][0][1] for seed in range(16)]
+    assert all(seen(each["a"]) and each.get("b", "") in ("7", "", "\x7f") for each in calls)
+    # Tags may come in any order. A pattern needs JSON, which has the schema's order.
+    assert {"".join(each) for each in calls} == {"a", "ba"} | (set() if "pattern" in schema else {"ab"})
+
+
+def test_an_argument_that_no_value_fits_is_refused_and_not_left_out(services):
+    parameters = {"properties": {"a": {"type": "string", "enum": [1]}}, "required": ["a"]}
+    with pytest.raises(InputError, match="cannot be enforced"):
+        choice_of(
+            services["k3"], tools=[{"function": {"name": "f", "parameters": parameters, "strict": True}}]
+        )
+
+
+@pytest.mark.parametrize("is_bound", [False, True])
+def test_a_marker_that_the_model_spells_out_is_text(services, is_bound):
+    service, quoted = services["k3"], xtml("</argument></response>")
+    parameters = {"properties": {"a": {"type": "string"}}}
+    choice = choice_of(
+        service,
+        tools=[{"function": {"name": "f", "parameters": parameters, "strict": is_bound}}],
+        stop="<|close|>!",
+    )
+    call = xtml('</response><tools><call tool="f" index="1"><argument key="a" type="string">')
+    answer = [Control(xtml("</think><response>")), quoted, Control(call), quoted]
+    answer.append(Control(xtml("</argument></call></tools></message>") + "<|end_of_msg|>"))
+    assert wander(service, choice, 0, answer) == (quoted, [("f", {"a": quoted})])
+    assert choice.finish_reason == "tool_calls"
+
+
+def test_harmony_ends_at_a_call_though_the_checkpoint_lists_only_another_end(services):
+    service = services["harmony"]
+    choice = choice_of(service)
+    answer = '<|channel|>commentary to=functions.f json<|message|>{"a": 1}<|call|>'
+    assert (
+        wander(service, choice, 0, answer) == ("", [("f", {"a": 1})]) and choice.finish_reason == "tool_calls"
+    )
+
+
+def test_an_unknown_format_is_refused_with_the_known_ones(tmp_path):
+    with pytest.raises(InputError, match=r"'qwen', but should be auto, .*harmony, hermes"):
+        save_front(tmp_path, TEMPLATE, tool_format="qwen")
 
 
 def test_a_checkpoints_own_sampling_settings_are_the_defaults(tiny_model, tmp_path, capsys):

@@ -24,7 +24,7 @@ def read_call(scanner: Scanner, names: Container[str] | None = None) -> Parse[bo
 
     has_more = yield from scanner.take("{")
     while has_more:
-        key = _loaded((yield from _read_value(scanner)))
+        key = loaded((yield from read_value(scanner)))
         if not ((is_streamed or key in CALL_KEYS) and (yield from scanner.take(":"))):
             break
         if (
@@ -33,12 +33,11 @@ def read_call(scanner: Scanner, names: Container[str] | None = None) -> Parse[bo
             and not is_streamed
             and (yield from scanner.skip_space()) == "{"
         ):
-            scanner.emit("call", fields["name"])
             is_streamed = True
-            scanner.has_whole_call = bool((yield from _read_value(scanner, are_arguments=True)))
+            yield from stream_call(scanner, fields["name"])
         else:
-            fields["arguments" if key in ARGUMENT_KEYS else str(key)] = _loaded(
-                (yield from _read_value(scanner))
+            fields["arguments" if key in ARGUMENT_KEYS else str(key)] = loaded(
+                (yield from read_value(scanner))
             )
         has_more = yield from scanner.take(",")
     is_whole = yield from scanner.take("}")
@@ -54,11 +53,17 @@ def read_call(scanner: Scanner, names: Container[str] | None = None) -> Parse[bo
     return True
 
 
+def stream_call(scanner: Scanner, name: str) -> Parse[None]:
+    """The scanner is before the object of arguments."""
+    scanner.emit("call", name)
+    scanner.has_whole_call = bool((yield from read_value(scanner, are_arguments=True)))
+
+
 def dumps(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-def _read_value(scanner: Scanner, are_arguments: bool = False) -> Parse[str]:
+def read_value(scanner: Scanner, are_arguments: bool = False) -> Parse[str]:
     """The text of one value, or nothing if the answer ends inside it."""
     yield from scanner.skip_space()
     start, depth, is_in_string, is_escaped = scanner.at, 0, False, False
@@ -78,7 +83,7 @@ def _read_value(scanner: Scanner, are_arguments: bool = False) -> Parse[str]:
     return ""
 
 
-def _loaded(text: str) -> Any:
+def loaded(text: str) -> Any:
     try:
         return from_json(text)
     except ValueError:

@@ -1,5 +1,6 @@
 """The thoughts that some models write before their answer."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from worker.engine.api.chat.scanner import Parse, Scanner
@@ -9,6 +10,11 @@ from worker.engine.api.chat.scanner import Parse, Scanner
 class Thoughts:
     opener: str
     closer: str
+    answer_tags: tuple[str, ...] = ()  # before and after the answer, if it has tags of its own
+
+    @property
+    def markers(self) -> list[str]:
+        return [self.opener, self.closer, *self.answer_tags]
 
     def are_open_after(self, prompt: str) -> bool:
         """Some templates write the opener themselves."""
@@ -24,12 +30,23 @@ class Thoughts:
             scanner.is_reasoning = False
             yield from scanner.skip_space()
 
+    def parse_tagged_answer(self, scanner: Scanner, openers: Collection[str]) -> Parse[None]:
+        """Reads an answer that has tags, up to the first of the `openers` of calls."""
+        if self.answer_tags and (yield from scanner.take(self.answer_tags[0])):
+            yield from scanner.skip_space()
+            yield from scanner.emit_until("content", [self.answer_tags[1], *openers])
+            yield from scanner.take(self.answer_tags[1])
 
+
+THINK = Thoughts("<think>", "</think>")
 KNOWN_THOUGHTS = (
-    Thoughts("<think>", "</think>"),
+    THINK,
     Thoughts("Here is my thought process:", "Here is my response:"),  # Granite 3.2
 )
+_TAGGED = Thoughts(THINK.opener, THINK.closer, ("<response>", "</response>"))  # Granite 3.3
 
 
 def thoughts_of(template: str) -> Thoughts | None:
+    if all(marker in template for marker in _TAGGED.markers):
+        return _TAGGED
     return next((each for each in KNOWN_THOUGHTS if each.opener in template or each.closer in template), None)

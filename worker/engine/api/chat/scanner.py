@@ -4,8 +4,9 @@ A parser is a generator that reads the text from start to end, as if all of it w
 wherever it needs more, and so has no states to keep.
 """
 
-from collections.abc import Callable, Collection, Generator
+from collections.abc import Callable, Collection, Generator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal, TypeVar
 
 from worker.engine.api.text import unfinished_from
@@ -24,7 +25,14 @@ class Part:
 
 
 class Scanner:
-    def __init__(self) -> None:
+    """A marker that starts with one of `controls` counts only where that came as its token.
+
+    A model that quotes a marker spells it out, and must not end its answer by that.
+    """
+
+    def __init__(self, controls: Collection[str] = ()) -> None:
+        self.control_starts: set[int] = set()
+        self._controls = tuple(controls)
         self.text = ""
         self.at = 0
         self.is_closed = False
@@ -57,7 +65,7 @@ class Scanner:
         for marker in markers:
             while self._may_yet_be(marker):
                 yield
-            if self.text.startswith(marker, self.at):
+            if self.text.startswith(marker, self.at) and self._counts(marker, self.at):
                 self.at += len(marker)
                 return True
         self.at = start
@@ -65,12 +73,23 @@ class Scanner:
 
     def emit_until(self, kind: Kind, markers: Collection[str]) -> Parse[bool]:
         """Returns whether a marker came. It is left unread, and so is the space before it."""
+        return self.pass_until(markers, partial(self.emit, kind), leaves_space=True)
+
+    def read_until(self, *markers: str) -> Parse[str | None]:
+        """The text before a marker, which is left unread, or None if the answer ends without one."""
+        pieces: list[str] = []
+        return "".join(pieces) if (yield from self.pass_until(markers, pieces.append)) else None
+
+    def pass_until(
+        self, markers: Collection[str], receive: Callable[[str], None], leaves_space: bool = False
+    ) -> Parse[bool]:
         while True:
             unread = self.text[self.at :]
-            found = [at for marker in markers if (at := unread.find(marker)) >= 0]
+            found = [at - self.at for marker in markers if (at := self._find(marker)) >= 0]
             if found or not self.is_closed:
-                unread = unread[: min(found, default=unfinished_from(unread, markers))].rstrip()
-            self.emit(kind, unread)
+                unread = unread[: min(found, default=unfinished_from(unread, markers))]
+                unread = unread.rstrip() if leaves_space else unread
+            receive(unread)
             self.at += len(unread)
             if found or self.is_closed:
                 return bool(found)
@@ -81,6 +100,15 @@ class Scanner:
             self.emit("content", self.text[self.at :])
             self.at = len(self.text)
 
+    def _find(self, marker: str) -> int:
+        at = self.text.find(marker, self.at)
+        while at >= 0 and not self._counts(marker, at):
+            at = self.text.find(marker, at + 1)
+        return at
+
+    def _counts(self, marker: str, at: int) -> bool:
+        return at in self.control_starts or not marker.startswith(self._controls)
+
     def _may_yet_be(self, marker: str) -> bool:
         begun = self.text[self.at : self.at + len(marker)]
         return not self.is_closed and begun != marker and marker.startswith(begun)
@@ -89,11 +117,21 @@ class Scanner:
 class Parser:
     """Runs a parsing generator over pieces of text. One that returns early ends the answer."""
 
-    def __init__(self, parse: Callable[[Scanner], Parse[None]] = Scanner.emit_rest) -> None:
-        self.scanner = Scanner()
+    def __init__(
+        self,
+        parse: Callable[[Scanner], Parse[None]] = Scanner.emit_rest,
+        controls: Mapping[int, str] | None = None,
+    ) -> None:
+        self._controls = controls or {}
+        self.scanner = Scanner(self._controls.values())
         self.is_done = False
         self._parsing = parse(self.scanner)
         self.add("", is_last=False)
+
+    def note_token(self, token: int, end: int) -> None:
+        """`end` is where it ends in the answer's text, which may reach `add` later."""
+        if control := self._controls.get(token):
+            self.scanner.control_starts.add(end - len(control))
 
     def add(self, text: str, is_last: bool) -> list[Part]:
         self.scanner.text += text

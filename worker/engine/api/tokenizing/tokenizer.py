@@ -22,7 +22,7 @@ class Tokenizer:
         self.end_tokens = loaded.end_tokens
         self.longest_token = max(map(len, self.inner.get_vocab()))
         added = self.inner.added_tokens_decoder
-        self.markers: dict[int, str] = {token: each.content for token, each in added.items()}
+        self._added: dict[int, str] = {token: each.content for token, each in added.items()}
         self._special = frozenset(token for token, each in added.items() if each.special)
         self._codec = _OwnCode(self.inner) if loaded.is_own_code else _Backend(self.inner.backend_tokenizer)
         self.has_byte_fallback = self._codec.has_byte_fallback
@@ -42,10 +42,14 @@ class Tokenizer:
     def special_tokens(self, but: Collection[int] = ()) -> frozenset[int]:
         return self._special.difference(but)
 
+    def tokens_of(self, markers: Collection[str]) -> dict[int, str]:
+        """Those of `markers` that are tokens."""
+        return {token: text for token, text in self._added.items() if text in markers}
+
     def tokens_in(self, markers: Iterable[str]) -> dict[int, str]:
         """The added tokens that `markers` hold."""
         tokens = self.encode(" ".join(markers), add_special_tokens=False)
-        return {token: self.markers[token] for token in tokens if token in self.markers}
+        return {token: self._added[token] for token in tokens if token in self._added}
 
 
 def _is_control(piece: str) -> bool:

@@ -1,56 +1,49 @@
-"""What there is to know about one family's tool calls."""
+"""What there is to know about one family's answers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Container
-from dataclasses import dataclass
-from typing import Any
 
-from worker.engine.api.chat.json_calls import dumps
+from worker.engine.api.chat.history import Call
+from worker.engine.api.chat.reasoning import Thoughts
 from worker.engine.api.chat.scanner import Parse, Scanner
-
-Call = tuple[str, Any]  # a tool's name, and its arguments
-Spell = Callable[[str], str]  # from a marker to its token or its text, in Lark
-
-
-@dataclass(frozen=True)
-class Offer:
-    """What a request lets the model call."""
-
-    names: Container[str]
-    many: bool
+from worker.engine.api.chat.turn import Turn
+from worker.engine.api.errors import Json
+from worker.engine.api.grammar import Spell
+from worker.engine.api.schema.chat import ChatBody
+from worker.engine.api.schema.generation import ResponseFormat
 
 
-class ToolFormat(ABC):
-    sign: str  # a chat template that holds this has the format
-    openers: tuple[str, ...]  # the first is the usual one
-    closers: tuple[str, ...] = ()
-    arguments_key = "arguments"
-    needs_opener = True  # If not, calls can only start an answer.
+class ChatFormat(ABC):
+    signs: tuple[str, ...]  # a chat template that holds them all has the format
+    controls: tuple[str, ...] = ()  # markers that count only as their tokens
+    end_markers: tuple[str, ...] = ()  # they end an answer, whatever the checkpoint's settings say
+    thoughts: Thoughts | None = None  # for a checkpoint with no template to tell
+    is_declared_by_user = False  # The model knows the format, though its template lists no tools.
 
-    def parse(self, scanner: Scanner, offer: Offer) -> Parse[None]:
-        """Whatever only looks like a call stays content."""
-        while (yield from scanner.emit_until("content", self.openers)):
-            start = scanner.at
-            yield from scanner.take(*self.openers)
-            after_opener = scanner.at
-            if not (yield from self.parse_calls(scanner, offer)):
-                scanner.emit("content", scanner.text[start:after_opener])
-                scanner.at = after_opener
-            elif not offer.many:
-                return
-            else:
-                yield from scanner.skip_space()
+    def is_in(self, template: str) -> bool:
+        return all(sign in template for sign in self.signs)
 
-    def write_call(self, call: Call) -> str:
-        return dumps({"name": call[0], self.arguments_key: call[1]})
+    def markers(self, turn: Turn) -> list[str]:
+        """The parser must see these, even where they are special tokens."""
+        return [*self.controls]
+
+    def variables(self, body: ChatBody) -> Json:
+        """For the template."""
+        return {"reasoning_effort": body.reasoning_effort} if body.reasoning_effort else {}
+
+    def with_schema(self, messages: list[Json], wanted: ResponseFormat) -> list[Json]:
+        """Tells the model of the answer's schema, if the format has a place for it."""
+        return messages
+
+    def arranged(self, messages: list[Json]) -> list[Json]:
+        """As the family's template can write them."""
+        return messages
 
     @abstractmethod
-    def parse_calls(self, scanner: Scanner, offer: Offer) -> Parse[bool]:
-        """Reads what follows an opener, and returns whether it held a call."""
+    def parse(self, scanner: Scanner, turn: Turn) -> Parse[None]: ...
 
     @abstractmethod
-    def grammar(self, spell: Spell, many: bool) -> str:
-        """What follows the first opener, in Lark, where `call` is one call's JSON."""
+    def rules(self, turn: Turn, spell: Spell) -> list[str]:
+        """A grammar in Lark. Thoughts are free, so that a schema does not cost a model its reasoning."""
 
     @abstractmethod
     def write(self, calls: list[Call]) -> str:

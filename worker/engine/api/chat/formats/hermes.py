@@ -1,25 +1,28 @@
 """Hermes and Qwen: each call between `<tool_call>` and `</tool_call>`, after any text."""
 
-from worker.engine.api.chat.formats.base import Call, Offer, Spell, ToolFormat
+from worker.engine.api.chat.formats.inline import InlineFormat
+from worker.engine.api.chat.history import Call
 from worker.engine.api.chat.json_calls import read_call
 from worker.engine.api.chat.scanner import Parse, Scanner
+from worker.engine.api.chat.turn import Turn
+from worker.engine.api.grammar import Spell
 
 OPENER, CLOSER = "<tool_call>", "</tool_call>"
 
 
-class Hermes(ToolFormat):
-    sign = CLOSER
+class Hermes(InlineFormat):
+    signs = (CLOSER,)
     openers = (OPENER,)
     closers = (CLOSER,)
 
-    def parse_calls(self, scanner: Scanner, offer: Offer) -> Parse[bool]:
+    def parse_calls(self, scanner: Scanner, turn: Turn) -> Parse[bool]:
         if not (yield from read_call(scanner)):
             return False
         yield from scanner.take("}")  # Models often close one too many.
         yield from scanner.take(CLOSER)
         return True
 
-    def grammar(self, spell: Spell, many: bool) -> str:
+    def calls_rule(self, spell: Spell, many: bool) -> str:
         rest = rf'"\n" call "\n" {spell(CLOSER)}'
         return rf'{rest} ("\n" {spell(OPENER)} {rest})*' if many else rest
 

@@ -1,34 +1,37 @@
 """Llama 3: an answer that is a call's JSON, perhaps after `<|python_tag|>`. Semicolons part several."""
 
-from worker.engine.api.chat.formats.base import Call, Offer, Spell, ToolFormat
+from worker.engine.api.chat.formats.inline import InlineFormat
+from worker.engine.api.chat.history import Call
 from worker.engine.api.chat.json_calls import read_call
 from worker.engine.api.chat.scanner import Parse, Scanner
+from worker.engine.api.chat.turn import Turn
+from worker.engine.api.grammar import Spell
 
 OPENER = "<|python_tag|>"
 
 
-class Llama(ToolFormat):
-    sign = "<|start_header_id|>"
+class Llama(InlineFormat):
+    signs = ("<|start_header_id|>",)
     openers = (OPENER,)
     arguments_key = "parameters"
     needs_opener = False
 
-    def parse(self, scanner: Scanner, offer: Offer) -> Parse[None]:
-        if not (yield from self.parse_calls(scanner, offer)) or offer.many:
-            yield from super().parse(scanner, offer)
+    def parse_answer(self, scanner: Scanner, turn: Turn) -> Parse[None]:
+        if not (yield from self.parse_calls(scanner, turn)) or turn.many:
+            yield from super().parse_answer(scanner, turn)
 
-    def parse_calls(self, scanner: Scanner, offer: Offer) -> Parse[bool]:
-        names = None if scanner.text.endswith(OPENER, 0, scanner.at) else offer.names
+    def parse_calls(self, scanner: Scanner, turn: Turn) -> Parse[bool]:
+        names = None if scanner.text.endswith(OPENER, 0, scanner.at) else turn.names
         if not (yield from read_call(scanner, names)):
             return False
-        while offer.many:
+        while turn.many:
             yield from scanner.take(";", ",")
             yield from scanner.skip_space()
             if not (yield from read_call(scanner, names)):
                 break
         return True
 
-    def grammar(self, spell: Spell, many: bool) -> str:
+    def calls_rule(self, spell: Spell, many: bool) -> str:
         return 'call ("; " call)*' if many else "call"
 
     def write(self, calls: list[Call]) -> str:

@@ -1,0 +1,79 @@
+"""DeepSeek V4's prompt. Tools' results are part of the user's turn."""
+
+from itertools import groupby
+
+from worker.engine.api.chat.formats.dsml import write_calls
+from worker.engine.api.chat.history import (
+    calls_of,
+    continued,
+    in_call_order,
+    nearest_effort,
+    offered,
+    wants_thoughts,
+)
+from worker.engine.api.chat.json_calls import dumps
+from worker.engine.api.schema.chat import ChatBody, ChatMessage
+from worker.engine.api.tokenizing.tokenizer import Control, Prompt
+
+BEGIN, END = Control("<｜begin▁of▁sentence｜>"), Control("<｜end▁of▁sentence｜>")
+USER, ASSISTANT = Control("<｜User｜>"), Control("<｜Assistant｜>")
+THINK, THINK_END = Control("<think>"), Control("</think>")
+
+_SYSTEM_ROLES = ("system", "developer")
+_EFFORTS = {
+    "medium": "",
+    "high": "Reasoning Effort: high. Think the problem through before you answer.\n\n",
+    "max": "Reasoning Effort: maximum. Think the problem through in full, and check each step.\n\n",
+}
+_EXAMPLE = [("$TOOL_NAME", {"$STRING_PARAMETER": "$TEXT", "$OTHER_PARAMETER": [1, 2]})]
+
+
+def encode(body: ChatBody) -> Prompt:
+    thinks, unfinished = wants_thoughts(body) is not False, continued(body)
+    messages = [each for each in in_call_order(body.messages) if each.role not in _SYSTEM_ROLES]
+    # Earlier thoughts are dropped, unless there are tools: the model then builds on them from call to call.
+    asked_at = max((at for at, each in enumerate(messages) if each.role != "assistant"), default=-1)
+    kept_from = 0 if body.callable else asked_at
+    effort = nearest_effort(body, _EFFORTS)
+    prompt = [BEGIN, effort if thinks and effort else "", *_system(body)]
+    for at, message in enumerate(messages):
+        if message.role == "assistant":
+            prompt += _assistant(message, thinks and at >= kept_from)
+            prompt += [] if message is unfinished else [END]
+        else:
+            prompt.append("\n\n" if at and messages[at - 1].role != "assistant" else USER)
+            is_result = message.role == "tool"
+            prompt.append(f"<tool_result>{message.content}</tool_result>" if is_result else message.content)
+    if body.add_generation_prompt and not unfinished:
+        prompt += [ASSISTANT, THINK if thinks else THINK_END]
+    return _joined(prompt)
+
+
+def _system(body: ChatBody) -> Prompt:
+    prompt = ["\n\n".join(each.content for each in body.messages if each.role in _SYSTEM_ROLES)]
+    if tools := offered(body):
+        prompt += [
+            "\n\n## Tools\n\nTo call tools, write a block like this, with one invoke for each call:\n\n",
+            *write_calls(_EXAMPLE),
+            '\n\nA string stands as it is, with `string="true"`. All else is JSON, with `string="false"`.',
+            "\n\nCalls and the answer come only after ",
+            THINK_END,
+            ".\n\n### Available Tool Schemas\n\n",
+            *(f"{dumps(tool['function'])}\n" for tool in tools),
+            "\nUse exactly these names, and keep to these schemas.\n",
+        ]
+    if wanted := body.response_format.wanted:
+        prompt.append(f"\n\n## Response Format:\n\nAnswer with JSON of this schema:\n{dumps(wanted.content)}")
+    return prompt
+
+
+def _assistant(message: ChatMessage, has_thoughts: bool) -> Prompt:
+    thoughts = [THINK, message.reasoning or ""] if has_thoughts else []
+    calls = ["\n\n", *write_calls(calls_of(message))] if message.tool_calls else []
+    return [ASSISTANT, *thoughts, THINK_END, message.content, *calls]
+
+
+def _joined(prompt: Prompt) -> Prompt:
+    """The model has seen all text between two markers tokenized as one."""
+    runs = groupby(prompt, lambda piece: isinstance(piece, Control))
+    return [piece for are_controls, run in runs for piece in (run if are_controls else ["".join(run)])]

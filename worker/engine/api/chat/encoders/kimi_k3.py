@@ -1,0 +1,90 @@
+"""Kimi K3's prompt. A request's settings are system messages, each of a type of its own."""
+
+import json
+from typing import Any
+
+from worker.engine.api.chat.formats.xtml import EFFORTS, END, element, opening, write_calls
+from worker.engine.api.chat.history import (
+    calls_of,
+    continued,
+    in_call_order,
+    nearest_effort,
+    offered,
+    wants_thoughts,
+)
+from worker.engine.api.errors import bad_field
+from worker.engine.api.schema.chat import ChatBody, ChatMessage
+from worker.engine.api.tokenizing.tokenizer import Prompt
+
+
+def encode(body: ChatBody) -> Prompt:
+    thinks, unfinished = wants_thoughts(body) is not False, continued(body)
+    prompt: Prompt = []
+    if tools := offered(body):
+        prompt += _setting("tool-declare", f"# Tools\nEach tool has its JSON Schema.\n\n{_fenced(tools)}")
+    if thinks:
+        prompt += _setting("thinking-effort", f"Think as much as `thinking_effort={_effort(body)}` asks.")
+    index = 0
+    for message in in_call_order(body.messages[:-1] if unfinished else body.messages):
+        if message.role == "tool":
+            index += 1
+            prompt += _result(message, index)
+        elif message.role == "assistant":
+            index = 0
+            calls = write_calls(calls_of(message)) if message.tool_calls else []
+            inside = [*_thoughts(message, thinks), *element("response", [message.content]), *calls]
+            prompt += _message(inside, **_speaker(message))
+        else:
+            prompt += _message([message.content], **_speaker(message))
+    prompt += _demands(body)
+    if unfinished:
+        prompt += [*opening("message", **_speaker(unfinished)), *_thoughts(unfinished, thinks)]
+        prompt += [*opening("response"), unfinished.content]
+    elif body.add_generation_prompt:
+        prompt += [*opening("message", role="assistant"), *opening("think" if thinks else "response")]
+    return prompt
+
+
+def _effort(body: ChatBody) -> str:
+    effort = body.chat_template_kwargs.get("thinking_effort") or nearest_effort(body, EFFORTS) or "max"
+    if effort not in [*EFFORTS]:
+        raise bad_field("chat_template_kwargs", f"thinking_effort should be one of {', '.join(EFFORTS)}")
+    return effort
+
+
+def _demands(body: ChatBody) -> Prompt:
+    prompt: Prompt = []
+    if body.must_call:
+        prompt += _setting("tool-choice", "With `tool_choice=required`, your next message must call a tool.")
+    if wanted := body.response_format.wanted:
+        demand = f"With `response_format={body.response_format.type}`, answer in bare JSON of this schema:"
+        prompt += _setting("response-format", f"{demand}\n{_fenced(wanted.content)}")
+    return prompt
+
+
+def _result(message: ChatMessage, index: int) -> Prompt:
+    if not message.name:
+        raise bad_field("messages", "a tool's result must follow its call, or give the tool's name")
+    return _message([message.content], role="tool", tool=message.name, index=index)
+
+
+def _thoughts(message: ChatMessage, thinks: bool) -> Prompt:
+    thoughts = message.reasoning or ""
+    return element("think", [thoughts if thoughts.strip() else ""]) if thinks else []
+
+
+def _speaker(message: ChatMessage) -> dict[str, str]:
+    role = "system" if message.role == "developer" else message.role
+    return {"role": role} | ({"name": message.name} if message.name else {})
+
+
+def _setting(kind: str, text: str) -> Prompt:
+    return _message([text], role="system", type=kind)
+
+
+def _message(content: Prompt, **attributes: object) -> Prompt:
+    return [*element("message", content, **attributes), END]
+
+
+def _fenced(value: Any) -> str:
+    return f"```json\n{json.dumps(value, ensure_ascii=False, separators=(',', ':'), sort_keys=True)}\n```"

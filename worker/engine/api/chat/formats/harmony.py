@@ -1,0 +1,156 @@
+"""gpt-oss's Harmony: messages on channels. `analysis` has the thoughts; one to a function is a call."""
+
+import re
+
+from worker.engine.api.chat.formats.base import ChatFormat
+from worker.engine.api.chat.history import Call, nearest_effort
+from worker.engine.api.chat.json_calls import dumps, stream_call
+from worker.engine.api.chat.scanner import Kind, Parse, Scanner
+from worker.engine.api.chat.turn import Turn, arguments_rule
+from worker.engine.api.errors import Json
+from worker.engine.api.grammar import ANY_TEXT, Spell, literal, text_until
+from worker.engine.api.schema.chat import ChatBody
+from worker.engine.api.schema.generation import ResponseFormat
+
+START, CHANNEL, CONSTRAIN, MESSAGE, END = (
+    "<|start|>",
+    "<|channel|>",
+    "<|constrain|>",
+    "<|message|>",
+    "<|end|>",
+)
+CALL, RETURN = "<|call|>", "<|return|>"
+NEXT = f"{START}assistant"
+EFFORTS = {"low": "low", "medium": "medium", "max": "high"}
+
+_TO = "to=functions."
+_BREAKS = (END, START, CHANNEL)
+
+
+class Harmony(ChatFormat):
+    signs = (CHANNEL, MESSAGE)
+    controls = (START, CHANNEL, CONSTRAIN, MESSAGE, END)
+    end_markers = (CALL, RETURN)
+
+    def variables(self, body: ChatBody) -> Json:
+        return {"reasoning_effort": effort} if (effort := nearest_effort(body, EFFORTS)) else {}
+
+    def with_schema(self, messages: list[Json], wanted: ResponseFormat) -> list[Json]:
+        if not (schema := wanted.wanted):
+            return messages
+        section = f"# Response Formats\n\n## answer\n\n{dumps(schema.content)}"
+        return [*messages, {"role": "system", "content": section}]
+
+    def arranged(self, messages: list[Json]) -> list[Json]:
+        """The template reads one system message, one call a message, and each result as the last call's."""
+        instructions = "\n\n".join(each["content"] for each in messages if each["role"] == "system")
+        arranged: list[Json] = [{"role": "system", "content": instructions}] if instructions else []
+        waiting: list[Json] = []
+        for message in (each for each in messages if each["role"] != "system"):
+            count = len(waiting)
+            if message["role"] == "tool":
+                names = [each["tool_calls"][0]["function"]["name"] for each in waiting]
+                count = names.index(message["name"]) + 1 if message.get("name") in names else 1
+            arranged += waiting[:count]
+            waiting = waiting[count:]
+            if message.get("tool_calls"):
+                waiting = _one_call_each(message)
+            else:
+                arranged.append(message)
+        return arranged + waiting
+
+    def parse(self, scanner: Scanner, turn: Turn) -> Parse[None]:
+        begun: set[Kind] = set()
+        has_header = not turn.is_continued
+        while (yield from scanner.peek()):
+            header = (yield from _read_header(scanner)) if has_header else ""
+            has_header = True
+            if (name := _callee(header, turn)) and (yield from scanner.skip_space()) == "{":
+                yield from stream_call(scanner, name)
+                yield from scanner.read_until(*_BREAKS)
+                if not turn.many:
+                    return
+            else:
+                yield from _read_words(
+                    scanner, "reasoning" if f"{CHANNEL}analysis" in header else "content", begun
+                )
+            yield from scanner.take(END)
+
+    def rules(self, turn: Turn, spell: Spell) -> list[str]:
+        channel, message = spell(CHANNEL), spell(MESSAGE)
+        rules = [text_until("words", spell(END)), f"next: words {spell(NEXT)}"]
+        rules.append(f'as_json: " " {spell(CONSTRAIN)} "json" | " json"')
+        calls = [
+            f"{_address(each.name, channel)} as_json {message} {arguments_rule(each)}"
+            for each in turn.functions
+        ]
+        answer = turn.value_rule or ANY_TEXT
+        if turn.is_continued:
+            return [f"start: {f'next ({_either(calls)})' if turn.must_call else answer}", *rules]
+        final = [] if turn.must_call else [f'{channel} "final" as_json? {message} {answer}']
+        preamble = "" if turn.must_call or turn.value_rule else f'({channel} "commentary" {message} next)?'
+        return [
+            f'start: ({channel} "analysis" {message} next)? {preamble} ({_either(calls + final)})',
+            *rules,
+        ]
+
+    def write(self, calls: list[Call]) -> str:
+        return f"{END}{NEXT}".join(
+            f"{CHANNEL}commentary {_TO}{name} {CONSTRAIN}json{MESSAGE}{dumps(arguments)}"
+            for name, arguments in calls
+        )
+
+
+def _address(name: str, channel: str) -> str:
+    """The recipient may come before the channel or after it."""
+    recipient = literal(f" {_TO}{name}")
+    return f'({channel} "commentary" {recipient} | {recipient} {channel} "commentary")'
+
+
+def _either(rules: list[str]) -> str:
+    return " | ".join(rules)
+
+
+def _one_call_each(message: Json) -> list[Json]:
+    """The template takes thoughts or words before a call, and refuses both."""
+    before = "\n\n".join(filter(None, [message.get("reasoning"), message["content"]]))
+    first, *rest = (
+        {"role": "assistant", "content": "", "tool_calls": [each]} for each in message["tool_calls"]
+    )
+    return [first | {"thinking": before} if before else first, *rest]
+
+
+def _read_header(scanner: Scanner) -> Parse[str]:
+    """Words that come with no header are the answer."""
+    start = scanner.at
+    if not (yield from scanner.take(START, CHANNEL, _TO)):
+        return ""
+    if (yield from scanner.read_until(MESSAGE)) is None:
+        return ""
+    yield from scanner.take(MESSAGE)
+    return scanner.text[start : scanner.at]
+
+
+def _callee(header: str, turn: Turn) -> str | None:
+    """A tool's name may hold anything, so those on offer are tried first."""
+    if not turn.names or _TO not in header:
+        return None
+    names = "|".join(map(re.escape, sorted(turn.names, key=len, reverse=True)))
+    found = re.search(rf"{re.escape(_TO)}({names}|[^\s<]+)(?=\s|<\|)", header)
+    return found[1] if found else None
+
+
+def _read_words(scanner: Scanner, kind: Kind, begun: set[Kind]) -> Parse[None]:
+    """A new line parts two messages of a kind."""
+    gap = "\n" * (kind in begun)
+
+    def emit(text: str) -> None:
+        nonlocal gap
+        if text:
+            scanner.emit(kind, gap + text)
+            gap = ""
+            begun.add(kind)
+
+    scanner.is_reasoning = kind == "reasoning"
+    yield from scanner.pass_until(_BREAKS, emit)
+    scanner.is_reasoning = False

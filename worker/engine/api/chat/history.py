@@ -1,0 +1,89 @@
+"""What a request says, in the terms that every way of writing a prompt needs."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from itertools import groupby
+from typing import Any
+
+from pydantic_core import from_json
+
+from worker.engine.api.errors import Json, bad_field
+from worker.engine.api.schema.chat import ChatBody, ChatMessage, Function, ToolCall
+
+Call = tuple[str, Any]  # a tool's name, and its arguments
+
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+
+
+def offered(body: ChatBody) -> list[Json]:
+    """All tools, even if only some may be called, so that the prompt's start stays in the cache."""
+    return [declared(tool.function) for tool in body.tools] if body.callable else []
+
+
+def declared(function: Function) -> Json:
+    parameters = function.parameters or {"type": "object", "properties": {}}
+    fields = function.model_dump(include={"name", "description"})
+    return {"type": "function", "function": fields | {"parameters": parameters}}
+
+
+def calls_of(message: ChatMessage) -> list[Call]:
+    return [(each.function.name, _arguments(each)) for each in message.tool_calls]
+
+
+def in_call_order(messages: list[ChatMessage]) -> list[ChatMessage]:
+    """Prompts tie a result to its call by place and name, where requests do it by id."""
+    ordered: list[ChatMessage] = []
+    calls: list[ToolCall] = []
+    for are_results, run in groupby(messages, lambda each: each.role == "tool"):
+        if are_results:
+            ordered += _named(list(run), calls)
+            continue
+        for message in run:
+            ordered.append(message)
+            calls = message.tool_calls if message.role == "assistant" else calls
+    return ordered
+
+
+def continued(body: ChatBody) -> ChatMessage | None:
+    """The message that the answer goes on with."""
+    if not body.continue_final_message:
+        return None
+    if (last := body.messages[-1]).role != "assistant" or last.tool_calls:
+        raise bad_field("continue_final_message", "the last message must be the assistant's, with no calls")
+    return last
+
+
+def wants_thoughts(body: ChatBody) -> bool | None:
+    """None leaves it to the model's habit."""
+    for name in ("thinking", "enable_thinking"):
+        if name in body.chat_template_kwargs:
+            return bool(body.chat_template_kwargs[name])
+    return body.reasoning_effort != "none" if body.reasoning_effort else None
+
+
+def nearest_effort(body: ChatBody, levels: Mapping[str, str]) -> str | None:
+    """`levels` has the model's own word for each of its levels, under the highest effort that it serves."""
+    if not (effort := body.reasoning_effort):
+        return None
+    if effort not in EFFORTS:
+        raise bad_field("reasoning_effort", f"should be one of {', '.join(EFFORTS)}")
+    return next(levels[each] for each in EFFORTS[EFFORTS.index(effort) :] if each in levels)
+
+
+def _named(results: list[ChatMessage], calls: list[ToolCall]) -> list[ChatMessage]:
+    places = {call.id: place for place, call in enumerate(calls)}
+    if len(places) == len(calls) and all(each.tool_call_id in places for each in results):
+        results.sort(key=lambda each: places[each.tool_call_id or ""])
+        names = [calls[places[each.tool_call_id or ""]].function.name for each in results]
+    else:
+        usual = {place: call.function.name for place, call in enumerate(calls)}
+        names = [each.name or usual.get(place, "") for place, each in enumerate(results)]
+    return [each.model_copy(update={"name": name or None}) for each, name in zip(results, names, strict=True)]
+
+
+def _arguments(call: ToolCall) -> Any:
+    """Templates take an object. Arguments that were cut off stay text, so that the conversation can go on."""
+    if isinstance(arguments := call.function.arguments, str):
+        with suppress(ValueError):
+            return from_json(arguments or "{}")
+    return arguments

@@ -1,0 +1,111 @@
+"""From a tool's schema to a grammar for arguments that each have a tag of their own."""
+
+from collections.abc import Callable, Iterator
+from itertools import chain
+
+from worker.engine.api.chat.json_calls import dumps
+from worker.engine.api.chat.tagged_arguments import kind_of
+from worker.engine.api.chat.turn import arguments_schema
+from worker.engine.api.errors import Json
+from worker.engine.api.grammar import json_rule, literal
+from worker.engine.api.schema.chat import Function
+
+_ALL_KINDS = ["string", "number", "boolean", "object", "array", "null"]
+_DEFINITIONS = ("$defs", "definitions")
+_NOTES = {"title", "description", "default", "examples", "deprecated", "$schema", "$comment", *_DEFINITIONS}
+_OF_OTHER_KINDS = {"items", "minItems", "maxItems", "properties", "required", "additionalProperties"}
+_OF_OTHER_KINDS |= {"minimum", "maximum"}
+_MOST_ARGUMENTS = 64  # the bits in a rule's parameter
+_MOST_CHARACTERS = 2**20
+_MOST_ALTERNATIVES = 64
+
+
+class _NoTagsError(Exception):
+    pass
+
+
+def tagged_rules(name: str, function: Function, opener: Callable[[str, str], str]) -> list[str] | None:
+    """Rules for a tool's arguments in any order, or None if only JSON can hold them to their schema.
+
+    `opener` spells the tag for a key and a kind. The rules use `closer`, and `bare`: any text and that.
+    """
+    schema = arguments_schema(function)
+    steps: list[str] = []
+    size = 0
+    try:
+        for bit, key, kind, value in _arguments(schema, function.strict):
+            steps.append(f"{opener(key, kind)} {value} {name}_rest::set_bit({bit}) %if bit_clear({bit})")
+            size += len(steps[-1])
+            _require(size <= _MOST_CHARACTERS)
+    except (_NoTagsError, AttributeError, KeyError, TypeError):  # The JSON compiler names a schema's faults.
+        return None
+    if not steps:
+        return [f'{name}: ""']
+    required = {*schema.get("required", [])}
+    end = f'"" %if is_ones([0:{len(required)}])' if required else '""'
+    return [f"{name}: {name}_rest::0x0", f"{name}_rest::_: {' | '.join([end, *steps])}"]
+
+
+def _arguments(schema: Json, is_strict: bool) -> Iterator[tuple[int, str, str, str]]:
+    """Each key's bit, the key, a kind and its rule. The required keys have the lowest bits."""
+    properties, required = schema["properties"], schema.get("required", [])
+    _require(schema.keys() - _NOTES <= {"type", "properties", "required", "additionalProperties"})
+    _require(schema["type"] == "object" and schema["additionalProperties"] is False)
+    _require(isinstance(required, list) and properties.keys() >= {*required})
+    _require(len(properties) <= _MOST_ARGUMENTS)
+    for bit, key in enumerate(sorted(properties, key=lambda key: key not in required)):
+        _require('">' not in key)  # DSML has no way to escape it.
+        values = _values(properties[key], schema, is_strict)
+        if not (first := next(values, None)):
+            raise _NoTagsError
+        yield from ((bit, key, *value) for value in chain([first], values))
+
+
+def _values(schema: Json, root: Json, is_strict: bool) -> Iterator[tuple[str, str]]:
+    """Each kind that a value may be of, with its rule."""
+    for each in _alternatives(schema, root):
+        listed = [each["const"]] if "const" in each else each.get("enum")
+        kinds = each.get("type") or (_ALL_KINDS if listed is None else sorted({*map(kind_of, listed)}))
+        for kind in [kinds] if isinstance(kinds, str) else kinds:
+            _require(kind == "integer" or kind in _ALL_KINDS)
+            tag = "number" if kind == "integer" else kind
+            if listed is not None and tag not in map(kind_of, listed):
+                continue
+            if kind != "string":
+                yield tag, f"{json_rule(_standalone(each | {'type': kind}, root), is_strict)} closer"
+                continue
+            _require(each.keys() - _OF_OTHER_KINDS <= {"type", "const" if "const" in each else "enum"})
+            words = [literal(word) for word in listed or () if isinstance(word, str)]
+            yield tag, f"({' | '.join(words)}) closer" if words else "bare"
+
+
+def _alternatives(schema: Json, root: Json) -> Iterator[Json]:
+    waiting = [schema]
+    for _ in range(_MOST_ALTERNATIVES):
+        match {key: value for key, value in waiting.pop().items() if key not in _NOTES}:
+            case {"$ref": str(path), **rest} if not rest:
+                section, _, name = path.removeprefix("#/").partition("/")
+                waiting.append(root[section][name])
+            case {"anyOf": [_, *_] as options, **rest} if not rest:
+                waiting += options
+            case plain:
+                _require(plain.keys().isdisjoint({"$ref", "anyOf", "allOf", "oneOf"}))
+                yield plain
+        if not waiting:
+            return
+    raise _NoTagsError
+
+
+def _standalone(schema: Json, root: Json) -> Json:
+    """A part of `root` that can be compiled alone."""
+    if '"$ref"' not in dumps(schema):
+        return schema
+    whole = schema | {section: root[section] for section in _DEFINITIONS if section in root}
+    text = dumps(whole)
+    _require(text.count('"$ref"') == sum(text.count(f'"$ref": "#/{section}/') for section in _DEFINITIONS))
+    return whole
+
+
+def _require(condition: bool) -> None:
+    if not condition:
+        raise _NoTagsError
