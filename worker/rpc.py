@@ -44,13 +44,17 @@ class Link:
     async def ask(self, request: Message, kind: type[M], timeout_s: float) -> M:
         request_id = str(next(self._ids)).encode()
         answer = self._waiting[request_id] = asyncio.get_running_loop().create_future()
+        sending = None
         try:
             if not self._reading.done():
-                await self._dealer.send_multipart([request_id, _VERSION, codec.encode(request)])
+                # Not awaited: once a peer has refused our key, a send waits for ever.
+                sending = self._dealer.send_multipart([request_id, _VERSION, codec.encode(request)])
             either: list[asyncio.Future[bytes] | asyncio.Task[None]] = [answer, self._reading]
             await asyncio.wait(either, timeout=timeout_s, return_when=asyncio.FIRST_COMPLETED)
         finally:
             del self._waiting[request_id]
+            if sending:
+                asyncio.ensure_future(sending).cancel()
         if not answer.done():
             if self._reading.done():
                 raise ConnectionLostError
@@ -77,6 +81,8 @@ class Link:
             request_id, *_, data = await self._dealer.recv_multipart()
             if answer := self._waiting.get(request_id):
                 answer.set_result(data)
+        # Unread events would fill their queue in minutes, and then block every socket of the context.
+        self._dealer.disable_monitor()
 
 
 async def serve(

@@ -144,6 +144,7 @@ async def test_a_peer_without_the_launchs_key_gets_nothing(agents, launch):
         dealer.curve_serverkey = zmq.curve_public(ours.secret.encode())
         link = rpc.Link(dealer, endpoint)
         try:
+            await asyncio.sleep(0.3)  # by when a wrong key has been refused, and nothing can be sent
             return await link.ask(Beat(launch_id="one"), LaunchStatus, timeout_s)
         finally:
             link.close()
