@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
@@ -12,6 +12,7 @@ from worker.drivers.lines import Rule
 from worker.drivers.metrics import CounterReader
 from worker.errors import InputError
 from worker.protocol import Address, Endpoint, Hardware, Launch, Role
+from worker.spec.gguf import Header
 from worker.spec.holdings import describe_holdings, describe_place
 from worker.spec.layout import Layout
 from worker.spec.sharding import share
@@ -146,6 +147,9 @@ class Driver(ABC):
 
     def check_model(self, layout: Layout, path: Path) -> None:  # noqa: B027
         """Refuses a model from its `config.json`, before its weights are fetched."""
+
+    def check_gguf(self, layout: Layout, headers: Iterator[Header]) -> None:  # noqa: B027
+        """Likewise from the headers of a GGUF model's parts, which are fetched as they are asked for."""
 
     def describe_shard(self, placement: Placement) -> str:
         return describe_place(placement.layout.parallel, placement.ranks)

@@ -1,6 +1,7 @@
 """The built-in engine."""
 
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 from worker.drivers.base import Command, Driver, Placement
@@ -10,10 +11,13 @@ from worker.engine import report
 from worker.engine.config import API_KEY_VARIABLE, SECRET_VARIABLE, EngineConfig
 from worker.errors import InputError
 from worker.protocol import Hardware, Progress
+from worker.spec.gguf import Header
+from worker.spec.gguf_model import check_types
 from worker.spec.layout import Layout
-from worker.spec.model import read_shape
+from worker.spec.model import read_shape, shape_of_gguf
+from worker.spec.shapes import MixtureShape, ModelShape
 from worker.spec.sharding import check_split, describe_ranks
-from worker.store.cache import is_gguf, without_revision
+from worker.store.cache import without_revision
 
 MAX_REQUESTS = 16
 FP8_NAMES = ("fp8", "fp8_e4m3")
@@ -35,7 +39,10 @@ class Builtin(Driver):
     is_builtin = True
     uses_shared_memory = takes_its_whole_fraction = counts_requests_late = False
     rank_titles = r"(?<=worker\.engine\.)rank \d+"
-    also_supports = ("dtype", "kv_dtype", "parallel.pp", "runtime.threads")
+    also_supports = (
+        "dtype", "kv_dtype", "trust_remote_code", "parallel.pp", "parallel.ep", "parallel.dcp",
+        "parallel.layers", "runtime.threads", "runtime.experts",
+    )  # fmt: skip
     memory_lines = {
         "weights_bytes": r"holds (\d{1,15}) bytes of weights",
         "cache_bytes": r"reserves (\d{1,15}) bytes of cache",
@@ -53,8 +60,6 @@ class Builtin(Driver):
 
     def check_layout(self, layout: Layout) -> None:
         super().check_layout(layout)
-        if is_gguf(layout.model):
-            raise InputError("model: the built-in engine does not load GGUF; set engine to llama.cpp")
         if layout.kv_dtype not in ("auto", *FP8_NAMES):
             raise InputError(
                 f"kv_dtype: the built-in engine has no {layout.kv_dtype} cache; it has auto and fp8"
@@ -64,9 +69,12 @@ class Builtin(Driver):
         """Ranks may share a device."""
 
     def check_model(self, layout: Layout, path: Path) -> None:
-        shape = read_shape(path)
-        shape.context(layout.context)
-        check_split(shape, layout.parallel.tp, layout.parallel.pp)
+        _check_shape(layout, read_shape(path))
+
+    def check_gguf(self, layout: Layout, headers: Iterator[Header]) -> None:
+        _check_shape(layout, shape_of_gguf(next(headers), layout.model))
+        for header in headers:
+            check_types(header)
 
     def uses_nccl(self, layout: Layout) -> bool:
         """Stages pass their tensors over TCP, so only a stage that spans nodes puts NCCL on the fabric."""
@@ -74,7 +82,7 @@ class Builtin(Driver):
 
     def describe_shard(self, placement: Placement) -> str:
         config = _config(placement)
-        return describe_ranks(read_shape(config.model), config.tp, config.pp, config.local_ranks)
+        return describe_ranks(read_shape(config.model), config.parallel, config.local_ranks)
 
     def describe_holdings(self, placement: Placement) -> str | None:
         return self.describe_shard(placement)
@@ -94,6 +102,13 @@ class Builtin(Driver):
 
     def counter_reader(self) -> CounterReader:
         return _read_counters
+
+
+def _check_shape(layout: Layout, shape: ModelShape) -> None:
+    shape.context(layout.context)
+    check_split(shape, layout.parallel)
+    if layout.runtime.experts and not isinstance(shape, MixtureShape):
+        raise InputError("runtime.experts: this model has no experts", "leave the key out")
 
 
 def _read_counters(metrics: Metrics, fetch: Fetch) -> Counters:
@@ -117,6 +132,9 @@ def _config(placement: Placement) -> EngineConfig:
         root=without_revision(layout.model),
         tp=layout.parallel.tp,
         pp=layout.parallel.pp,
+        ep=layout.parallel.ep,
+        dcp=layout.parallel.dcp,
+        layers=",".join(map(str, layout.parallel.layers)) or None,
         nodes=len(nodes),
         node=placement.index,
         address=nodes[placement.index].address,
@@ -130,6 +148,7 @@ def _config(placement: Placement) -> EngineConfig:
         dtype=layout.dtype,
         kv_dtype="fp8" if layout.kv_dtype in FP8_NAMES else "auto",
         device=layout.runtime.device,
+        experts=layout.runtime.experts,
         threads=layout.runtime.threads,
         memory_fraction=layout.memory_fraction,
     )

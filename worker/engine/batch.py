@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from worker.engine.messages import PAGE_TOKENS, Chunk
+from worker.engine.messages import Chunk, Track, Trail
 
 NamedTensors = dict[str, Tensor]
 
@@ -24,29 +25,87 @@ class Span:
 
 
 @dataclass(frozen=True)
-class Batch:
-    spans: list[Span]
-    token_ids: Tensor  # [tokens]
-    positions: Tensor  # [tokens]
-    slots: Tensor  # [tokens]: page * PAGE_TOKENS + offset, where the token is cached
+class Spacing:
+    """Which tokens have an entry in a cache: those at `phase`, and every `stride` after it."""
+
+    track: Track
+    stride: int = 1
+    phase: int = 0
+
+    @property
+    def page_entries(self) -> int:
+        return self.track.page_tokens // self.stride
+
+
+@dataclass(frozen=True)
+class Paging:
+    """Where a batch's entries are in one kind of cache. Entries count from the table's first page."""
+
+    spans: list[Span]  # whose `context_len` is in entries
+    positions: Tensor  # [tokens]: the last entry that a token sees, or -1
     owners: Tensor  # [tokens]: index of the token's request
     page_table: Tensor  # [requests, most pages]
-    logit_rows: Tensor  # [logits]
+    writers: Tensor  # [new entries]: the rows that have one
+    slots: Tensor  # [new entries]: page * entries of a page + offset
 
-    @classmethod
-    def of(cls, chunks: Sequence[Chunk], device: torch.device) -> "Batch":
-        spans = []
-        token_ids, positions, slots, owners, logit_rows = (list[int]() for _ in range(5))
-        for owner, chunk in enumerate(chunks):
-            own = range(chunk.start, chunk.start + len(chunk.tokens))
-            rows = slice(len(token_ids), len(token_ids) + len(own))
-            spans.append(Span(rows, own.stop))
-            token_ids += chunk.tokens
-            positions += own
-            slots += [chunk.pages[at // PAGE_TOKENS] * PAGE_TOKENS + at % PAGE_TOKENS for at in own]
-            owners += [owner] * len(own)
-            logit_rows += range(rows.stop - chunk.num_logits, rows.stop)
-        width = max(len(chunk.pages) for chunk in chunks)
-        page_table = [chunk.pages + [0] * (width - len(chunk.pages)) for chunk in chunks]
-        columns = (token_ids, positions, slots, owners, page_table, logit_rows)
-        return cls(spans, *(torch.tensor(column, dtype=torch.int64, device=device) for column in columns))
+
+class Batch:
+    def __init__(self, chunks: Sequence[Chunk], tracks: Sequence[Track], device: torch.device) -> None:
+        """`tracks` are in the order of `Allocate`."""
+        self._chunks, self._tracks, self._device = chunks, tracks, device
+        self._pagings: dict[Spacing, Paging] = {}
+        self.spans: list[Span] = []
+        for chunk in chunks:
+            first = self.spans[-1].rows.stop if self.spans else 0
+            self.spans.append(Span(slice(first, first + len(chunk.tokens)), chunk.start + len(chunk.tokens)))
+
+    @cached_property
+    def token_ids(self) -> Tensor:
+        return self._tensor([token for chunk in self._chunks for token in chunk.tokens])
+
+    @cached_property
+    def positions(self) -> Tensor:
+        return self._tensor([at for chunk in self._chunks for at in _positions(chunk)])
+
+    @cached_property
+    def logit_rows(self) -> Tensor:
+        ends = (
+            (span.rows.stop, chunk.num_logits) for span, chunk in zip(self.spans, self._chunks, strict=True)
+        )
+        return self._tensor([row for end, count in ends for row in range(end - count, end)])
+
+    def paging(self, spacing: Spacing) -> Paging:
+        if spacing not in self._pagings:
+            self._pagings[spacing] = self._paged(spacing)
+        return self._pagings[spacing]
+
+    def state_pages(self, track: Track) -> list[list[int]]:
+        """For each request, the page that holds its state before this step and the one for after."""
+        return [trail.pages for trail in self._trails(track)]
+
+    def _paged(self, spacing: Spacing) -> Paging:
+        stride, phase, size = spacing.stride, spacing.phase, spacing.page_entries
+        trails, spans = self._trails(spacing.track), []
+        positions, owners, writers, slots = (list[int]() for _ in range(4))
+        for owner, (chunk, span, trail) in enumerate(zip(self._chunks, self.spans, trails, strict=True)):
+            positions += [(at - phase) // stride - trail.first * size for at in _positions(chunk)]
+            owners += [owner] * span.count
+            spans.append(Span(span.rows, positions[-1] + 1))
+            for row in range(span.rows.start + (phase - chunk.start) % stride, span.rows.stop, stride):
+                writers.append(row)
+                slots.append(trail.pages[positions[row] // size] * size + positions[row] % size)
+        width = max(len(trail.pages) for trail in trails)
+        page_table = [trail.pages + [0] * (width - len(trail.pages)) for trail in trails]
+        return Paging(spans, *map(self._tensor, (positions, owners, page_table, writers, slots)))
+
+    def _trails(self, track: Track) -> list[Trail]:
+        if track.reach is None:
+            return [Trail.model_construct(first=0, pages=chunk.pages) for chunk in self._chunks]
+        return [chunk.trails[self._tracks.index(track) - 1] for chunk in self._chunks]
+
+    def _tensor(self, values: object) -> Tensor:
+        return torch.tensor(values, dtype=torch.int64, device=self._device)
+
+
+def _positions(chunk: Chunk) -> range:
+    return range(chunk.start, chunk.start + len(chunk.tokens))

@@ -8,6 +8,7 @@ from typing import Literal, NoReturn
 from pydantic import BaseModel, Field, ValidationError
 
 from worker.errors import InputError
+from worker.spec.layout import Parallel
 from worker.spec.sharding import share
 
 # Secrets travel in the environment, because any user can read a command line.
@@ -16,11 +17,14 @@ API_KEY_VARIABLE = "SPARKCONSOLE_API_KEY"
 
 
 class EngineConfig(BaseModel):
-    model: Path = Field(description="folder of the checkpoint")
+    model: Path = Field(description="folder of the checkpoint, or its first GGUF file")
     name: str = Field("model", description="the model's name in the API")
     root: str | None = Field(None, description="the model's hub id")
     tp: int = Field(1, description="tensor-parallel ranks in each stage")
     pp: int = Field(1, description="pipeline stages")
+    ep: bool = Field(False, description="whether a stage's ranks hold whole experts, not a slice of each")
+    dcp: int = Field(1, description="ranks that divide a cache among them by token")
+    layers: str | None = Field(None, pattern=r"^\d+(,\d+)*$", description="of each stage, as in 20,12")
     nodes: int = Field(1, description="nodes that the ranks are spread over")
     node: int = Field(0, description="this node's index; node 0 serves the API")
     address: str = Field("127.0.0.1", description="this node's address on the fabric")
@@ -43,9 +47,15 @@ class EngineConfig(BaseModel):
     kv_dtype: Literal["auto", "fp8"] = Field("auto", description="auto, or fp8 for a cache in E4M3")
     dtype: Literal["auto", "bfloat16", "float32"] = Field("auto", description="auto, bfloat16 or float32")
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto, cpu or cuda")
+    experts: Literal["cpu"] | None = Field(None, description="cpu keeps routed experts in host memory")
     kernels: Literal["auto", "reference"] = Field("auto", description="auto, or reference for plain torch")
     threads: int | None = Field(None, description="threads of each rank")
     memory_fraction: float = Field(0.8, description="of a device, shared by its ranks")
+
+    @property
+    def parallel(self) -> Parallel:
+        layers = [int(count) for count in self.layers.split(",")] if self.layers else []
+        return Parallel(tp=self.tp, pp=self.pp, ep=self.ep, dcp=self.dcp, layers=layers)
 
     @property
     def num_ranks(self) -> int:

@@ -1,8 +1,21 @@
 """What the front and the ranks say to each other."""
 
+from typing import NamedTuple
+
 from worker.wire import Codec, Message
 
 PAGE_TOKENS = 16
+
+
+class Track(NamedTuple):
+    """One numbering of pages, shared by every cache that is kept and dropped alike."""
+
+    page_tokens: int = PAGE_TOKENS
+    reach: int | None = None  # how many tokens before a chunk it reads; None for all
+    is_state: bool = False  # a page holds no tokens, but the state after the last one so far
+
+    def pages_for(self, num_tokens: int) -> int:
+        return -(-num_tokens // self.page_tokens)
 
 
 class Joined(Message):
@@ -22,14 +35,15 @@ class Roster(Message):
 
 class Loaded(Message):
     rank: int
-    affordable_pages: int
-    spare_pages: int  # as many as can be filled with old prefixes without crowding other programs
+    page_bytes: list[tuple[Track, int]]
+    room_bytes: int
+    spare_bytes: int  # as many as can be filled with old prefixes without crowding other programs
     processor: str  # the same for ranks that must take turns
     is_on_gpu: bool
 
 
 class Allocate(Message):
-    num_pages: int
+    num_pages: list[tuple[Track, int]]  # the track that reaches everything, then those of `Chunk.trails`
 
 
 class Allocated(Message):
@@ -61,12 +75,20 @@ class Steering(Message):
     discouraged: list[int] = []  # chosen only if nothing else is allowed
 
 
+class Trail(Message):
+    """A request's pages on a track of short reach, from its page number `first` on."""
+
+    first: int
+    pages: list[int]  # of a state: the one to read, and the one to write
+
+
 class Chunk(Message):
     """Consecutive tokens of one request, of which the last `num_logits` are sampled from."""
 
     tokens: list[int]
     start: int
     pages: list[int]
+    trails: list[Trail] = []
     num_logits: int
     sampling: Sampling = Sampling()
     steering: Steering | None = None

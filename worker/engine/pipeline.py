@@ -11,7 +11,7 @@ from worker.engine.config import EngineConfig, launch_secret
 from worker.engine.messages import Allocate, Allocated, Joined, Loaded, Roster, Sampled, Token, codec
 from worker.engine.scheduler.request import Request
 from worker.engine.scheduler.scheduler import Scheduler
-from worker.engine.sizing import size_pool, step_limits
+from worker.engine.sizing import size_cache, step_limits
 from worker.errors import SparkError
 from worker.sockets import LaunchSockets, tcp
 from worker.wire import Message
@@ -35,10 +35,11 @@ class Ranks:
             self._outboxes[-1].connect(tcp(peer.address, peer.inbox_port))
         self._send(Roster(ranks=joined), self._outboxes)
         loaded = sorted(await self._from_each(Loaded), key=lambda peer: peer.rank)
-        pool = size_pool(self._config, context, loaded)
-        self._send(Allocate(num_pages=pool.num_pages), self._outboxes)
+        cache = size_cache(self._config, context, loaded)
+        sizes = [(pool.track, pool.num_pages) for pool in (cache.main, *cache.trailing)]
+        self._send(Allocate(num_pages=sizes), self._outboxes)
         await self._from_each(Allocated)
-        return Scheduler(pool, step_limits(self._config, loaded))
+        return Scheduler(cache, step_limits(self._config, loaded))
 
     def send_to_first_stage(self, message: Message) -> None:
         self._send(message, self._outboxes[: self._config.tp])

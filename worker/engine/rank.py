@@ -1,6 +1,7 @@
 """A rank's process: loads its slice, then runs each step that arrives and passes it on."""
 
 import sys
+from typing import Any
 
 import torch
 
@@ -8,13 +9,13 @@ from worker.engine import report
 from worker.engine.batch import Batch
 from worker.engine.config import EngineConfig
 from worker.engine.kernels import Kernels, fastest_kernels
-from worker.engine.layers.context import LayerContext
+from worker.engine.layers.context import Device, LayerContext
 from worker.engine.messages import Allocate, Allocated, Loaded, Sampled
-from worker.engine.models import FAMILIES, Model
+from worker.engine.models import FAMILIES
 from worker.engine.parallel.mesh import Mesh
 from worker.engine.parallel.resources import Resources, claim_resources
 from worker.engine.sampler import sample
-from worker.engine.weights.safetensors import Checkpoint
+from worker.engine.weights.opening import open_checkpoint
 from worker.spec.model import read_shape
 from worker.spec.sharding import shard_of
 
@@ -25,51 +26,62 @@ def run(config: EngineConfig, rank: int) -> None:
     resources = claim_resources(config, mesh)
     context = _layer_context(config, mesh, resources.device)
     model = FAMILIES[context.shape.model_type](context)
-    mesh.tell_front(_loaded(rank, model, context, resources))
-    report.say(
-        f"rank {rank}",
-        f"holds {context.weight_bytes} bytes of weights on {resources.device} as {context.dtype}, "
-        f"with {context.kernels.name} kernels and {resources.threads} threads",
-    )
-    num_pages = mesh.receive(Allocate).num_pages
-    caches = {index: kind.allocate(num_pages, resources.device) for index, kind in model.cache_kinds.items()}
-    report.say(f"rank {rank}", f"reserves {sum(cache.nbytes for cache in caches.values())} bytes of cache")
+    mesh.tell_front(_loaded(rank, context, resources))
+    report.say(f"rank {rank}", _holdings(context, resources))
+    num_pages = dict(mesh.receive(Allocate).num_pages)
+    caches = context.caches.allocate(num_pages, resources.device)
+    report.say(f"rank {rank}", f"reserves {sum(cache.nbytes for cache in caches)} bytes of cache")
     mesh.tell_front(Allocated())
     while True:
         step, inputs = mesh.receive_step(resources.device)
-        outputs = model.forward(Batch.of(step.chunks, resources.device), caches, inputs)
+        outputs = model.forward(Batch(step.chunks, list(num_pages), resources.device), inputs)
         if not context.shard.is_last_stage:
             mesh.pass_on(step, outputs)
         elif mesh.tp_rank == 0:
             mesh.tell_front(Sampled(step_id=step.id, tokens=sample(outputs["logits"], step.chunks)))
 
 
-def _layer_context(config: EngineConfig, mesh: Mesh, device: torch.device) -> LayerContext:
+def _layer_context(config: EngineConfig, mesh: Mesh, where: torch.device) -> LayerContext[Any]:
     shape = read_shape(config.model)
     dtype_name = shape.dtype if config.dtype == "auto" else config.dtype
     dtype = torch.float32 if dtype_name == "float32" else torch.bfloat16
+
+    def device(where: torch.device) -> Device:
+        return Device(where, Kernels() if config.kernels == "reference" else fastest_kernels(where, dtype))
+
     return LayerContext(
         shape=shape,
-        shard=shard_of(shape, config.tp, config.pp, mesh.rank),
-        checkpoint=Checkpoint(config.model),
-        kernels=Kernels() if config.kernels == "reference" else fastest_kernels(device, dtype),
-        group=mesh.form_group(device),
-        device=device,
+        shard=shard_of(shape, config.parallel, mesh.rank),
+        checkpoint=open_checkpoint(config.model, shape),
+        group=mesh.form_group(where),
+        device=device(where),
         dtype=dtype,
+        experts_device=device(torch.device("cpu")) if config.experts and where.type != "cpu" else None,
         has_fp8_cache=config.kv_dtype == "fp8",
         on_progress=lambda fraction: report.say(report.LOADING, f"{fraction:.0%} of rank {mesh.rank}"),
     )
 
 
-def _loaded(rank: int, model: Model, context: LayerContext, resources: Resources) -> Loaded:
-    bytes_per_page = sum(kind.bytes_per_page for kind in model.cache_kinds.values())
+def _loaded(rank: int, context: LayerContext[Any], resources: Resources) -> Loaded:
+    on_the_host = context.experts_device.weight_bytes if context.experts_device else 0
     return Loaded(
         rank=rank,
-        affordable_pages=resources.cache_bytes(context.weight_bytes) // bytes_per_page,
-        spare_pages=resources.spare_bytes() // bytes_per_page,
+        page_bytes=list(context.caches.page_bytes.items()),
+        room_bytes=resources.cache_bytes(context.device.weight_bytes + on_the_host * resources.is_unified),
+        spare_bytes=resources.spare_bytes(),
         processor=resources.processor,
         is_on_gpu=resources.device.type == "cuda",
     )
+
+
+def _holdings(context: LayerContext[Any], resources: Resources) -> str:
+    text = (
+        f"holds {context.device.weight_bytes} bytes of weights on {resources.device} as {context.dtype}, "
+        f"with {context.kernels.name} kernels and {resources.threads} threads"
+    )
+    if host := context.experts_device:
+        text += f", and {host.weight_bytes} bytes of experts in host memory, with {host.kernels.name} kernels"
+    return text
 
 
 if __name__ == "__main__":

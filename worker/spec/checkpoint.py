@@ -107,15 +107,28 @@ def weight_files(folder: Path) -> list[str]:
     return ["model.safetensors"]
 
 
+def read_safetensors_header(shard: Path) -> tuple[dict[str, Any], int]:
+    """Its entries, and where their data starts. Raises ValueError unless the file is as long as they say."""
+    with shard.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(min(length, LARGEST_HEADER_BYTES)))
+    try:
+        entries = {name: entry for name, entry in header.items() if name != "__metadata__"}
+        expected = 8 + length + max((entry["data_offsets"][1] for entry in entries.values()), default=0)
+    except (LookupError, TypeError, AttributeError) as error:
+        raise ValueError("its header is not that of safetensors") from error
+    if (size := shard.stat().st_size) != expected:
+        raise ValueError(f"it has {size} bytes, and its header says {expected}")
+    return entries, 8 + length
+
+
 def is_whole(shard: Path) -> bool:
     """A header of either format says how long its file is, so this needs neither the hub nor the weights."""
     try:
         with shard.open("rb") as file:
-            if (start := file.read(8)).startswith(b"GGUF"):
+            if file.read(4) == b"GGUF":
                 return shard.stat().st_size >= read_header(shard).least_file_bytes
-            length = int.from_bytes(start, "little")
-            header = json.loads(file.read(min(length, LARGEST_HEADER_BYTES)))
-        ends = [entry["data_offsets"][1] for name, entry in header.items() if name != "__metadata__"]
-        return bool(shard.stat().st_size == 8 + length + max(ends, default=0))
-    except (FileNotFoundError, InputError, ValueError, LookupError, TypeError, AttributeError):
+        read_safetensors_header(shard)
+    except (FileNotFoundError, InputError, ValueError):
         return False
+    return True

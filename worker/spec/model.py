@@ -1,91 +1,113 @@
-"""A model's shape, read from its `config.json`."""
+"""Reads a model's shape, and refuses what the built-in engine would compute wrongly."""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, ValidationError
+from pydantic import ValidationError
 
 from worker.errors import InputError
 from worker.spec.checkpoint import read_json
+from worker.spec.gguf import Header, read_header
+from worker.spec.gguf_model import config_of
+from worker.spec.shapes import CompressedShape, GraniteShape, KimiShape, LatentShape, MixtureShape, ModelShape
+from worker.words import listed
+
+# By `model_type`, with what a family's configs may leave out.
+FAMILIES: dict[str, tuple[type[ModelShape], dict[str, Any]]] = {
+    "llama": (ModelShape, {}),
+    "qwen2": (ModelShape, {}),
+    "qwen3": (ModelShape, {"head_dim": 128}),
+    "qwen3_moe": (MixtureShape, {"norm_topk_prob": False}),
+    "granitemoe": (GraniteShape, {}),
+    "gpt_oss": (MixtureShape, {"attention_bias": True, "swiglu_limit": 7.0}),
+    "deepseek_v3": (LatentShape, {"scoring_func": "sigmoid"}),
+    "deepseek_v4": (CompressedShape, {"scoring_func": "sqrtsoftplus"}),
+    "kimi_k3": (KimiShape, {}),
+}
+OTHER_ENGINES = "set engine to vllm or sglang, or to llama.cpp with a GGUF of it"
 
 
-class Rope(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
-    rope_type: Literal["default", "linear", "llama3"] = "default"
-    rope_theta: PositiveFloat = 10_000.0
-    factor: PositiveFloat = 1.0
-    low_freq_factor: PositiveFloat = 1.0
-    high_freq_factor: PositiveFloat = 4.0
-    original_max_position_embeddings: PositiveInt = 8192
+def read_shape(path: Path) -> ModelShape:
+    """`path` is a checkpoint's folder, or the first file of a GGUF model."""
+    if path.suffix.lower() == ".gguf" and not path.is_dir():
+        return shape_of_gguf(read_header(path), str(path))
+    return shape_of(read_json(path / "config.json"), str(path / "config.json"))
 
 
-class ModelShape(BaseModel):
-    """Fields keep the names that they have in `config.json`."""
-
-    model_config = ConfigDict(frozen=True)
-
-    model_type: Literal["llama"]
-    vocab_size: PositiveInt
-    hidden_size: PositiveInt
-    intermediate_size: PositiveInt
-    num_hidden_layers: PositiveInt
-    num_attention_heads: PositiveInt
-    num_key_value_heads: PositiveInt
-    head_dim: PositiveInt
-    max_position_embeddings: PositiveInt = 2048
-    rms_norm_eps: PositiveFloat = 1e-6
-    hidden_act: Literal["silu"] = "silu"
-    attention_bias: bool = False
-    mlp_bias: bool = False
-    tie_word_embeddings: bool = False
-    rope: Rope = Rope()
-    dtype: str = "bfloat16"
-
-    def context(self, wanted: int | None) -> int:
-        if wanted is not None and wanted > self.max_position_embeddings:
-            raise InputError(
-                f"context is {wanted}, but the model takes at most {self.max_position_embeddings} tokens"
-            )
-        return wanted or self.max_position_embeddings
+def shape_of_gguf(header: Header, source: str) -> ModelShape:
+    return shape_of(config_of(header), source)
 
 
-def read_shape(folder: Path) -> ModelShape:
-    path = folder / "config.json"
-    config = {key: value for key, value in read_json(path).items() if value is not None}
-    if (family := config.get("model_type")) != "llama":
-        raise InputError(f"the built-in engine runs Llama models, and this one's model_type is {family!r}")
-    if "quantization_config" in config:
-        raise InputError("the built-in engine cannot load quantised checkpoints; use the model's 16-bit one")
+def shape_of(config: dict[str, Any], source: str = "config.json") -> ModelShape:
+    if not isinstance(family := config.get("model_type"), str) or family not in FAMILIES:
+        raise InputError(
+            f"this model's model_type is {family!r}, and the built-in engine runs {', '.join(FAMILIES)}",
+            OTHER_ENGINES,
+        )
+    kind, left_out = FAMILIES[family]
     try:
-        return ModelShape.model_validate(_with_implied_fields(config))
+        # Kimi K3's inner model_type names another network.
+        stated = _without_nulls(config) | _without_nulls(config.get("text_config") or {})
+        shape = kind.model_validate(_with_implied_fields(left_out | stated | {"model_type": family}))
     except ValidationError as error:
         fault = error.errors()[0]
-        raise InputError(f"{path}: {'.'.join(map(str, fault['loc']))}: {fault['msg']}") from error
-    except (KeyError, TypeError, ZeroDivisionError) as error:
-        raise InputError(f"{path} lacks a valid hidden_size, num_attention_heads or rope setting") from error
+        fix = OTHER_ENGINES if fault["type"] == "literal_error" else ""
+        raise InputError(f"{source}: {'.'.join(map(str, fault['loc']))}: {fault['msg']}", fix) from error
+    except (KeyError, TypeError, AttributeError, ZeroDivisionError) as error:
+        raise InputError(
+            f"{source} lacks a valid hidden_size, num_attention_heads or rope setting"
+        ) from error
+    if faults := _contradictions(shape):
+        raise InputError(f"{source}: {listed(faults)}")
+    return shape
+
+
+def _without_nulls(config: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in config.items() if value is not None}
 
 
 def _with_implied_fields(config: dict[str, Any]) -> dict[str, Any]:
     """Fills in what is left out, and reads the spellings of transformers 4 as those of 5."""
     rope = {"rope_theta": config.get("rope_theta", 10_000.0)}
-    rope |= config.get("rope_parameters") or config.get("rope_scaling") or {}
+    rope |= _without_nulls(config.get("rope_parameters") or config.get("rope_scaling") or {})
+    rope.setdefault("rope_type", rope.get("type", "default"))
+    rope.setdefault("original_max_position_embeddings", config.get("max_position_embeddings", 2048))
+    if config.get("use_sliding_window") and "layer_types" not in config:
+        raise InputError("config.json has use_sliding_window, but no layer_types to say where", OTHER_ENGINES)
     return {
         "num_key_value_heads": config["num_attention_heads"],
         "head_dim": config["hidden_size"] // config["num_attention_heads"],
         "dtype": config.get("torch_dtype", "bfloat16"),
         **config,
-        "rope": {"rope_type": rope.get("type", "default"), **rope},
+        **_storage(config.get("quantization_config")),
+        "rope": rope,
     }
 
 
-def read_generation_config(folder: Path) -> dict[str, Any]:
-    return read_json(path) if (path := folder / "generation_config.json").exists() else {}
+def _storage(scheme: dict[str, Any] | None) -> dict[str, Any]:
+    if scheme is None:
+        return {}
+    method = scheme.get("quant_method")
+    if method == "fp8" and (block := scheme.get("weight_block_size")):
+        return {"fp8_block": block}
+    if method == "mxfp4" or scheme.get("format") == "mxfp4-pack-quantized":
+        return {}
+    raise InputError(
+        f"this model is quantised with {scheme.get('format') or method}, and the built-in engine loads "
+        "16-bit, block FP8, MXFP4 and GGUF weights",
+        OTHER_ENGINES,
+    )
 
 
-def read_end_tokens(folder: Path) -> frozenset[int]:
-    tokens: set[int] = set()
-    for config in (read_json(folder / "config.json"), read_generation_config(folder)):
-        if (ids := config.get("eos_token_id")) is not None:
-            tokens.update(ids if isinstance(ids, list) else [ids])
-    return frozenset(tokens)
+def _contradictions(shape: ModelShape) -> list[str]:
+    rules = {
+        "the heads do not divide into their groups": shape.num_attention_heads % shape.head_groups,
+        "sliding_window is missing": "sliding_attention" in shape.layer_types and not shape.sliding_window,
+        "layer_types is missing": shape.model_type == "gpt_oss" and not shape.layer_types,
+    }
+    if isinstance(shape, MixtureShape):
+        rules["a token chooses more experts than there are"] = shape.num_experts_per_tok > shape.num_experts
+        rules["the experts do not divide into their groups"] = shape.num_experts % shape.n_group
+    if isinstance(shape, CompressedShape):
+        rules["compress_ratios is too short"] = len(shape.compress_ratios) < shape.num_hidden_layers
+    return [fault for fault, holds in rules.items() if holds]

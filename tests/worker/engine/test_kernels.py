@@ -8,11 +8,13 @@ from pathlib import Path
 import pytest
 import torch
 
-from worker.engine.batch import Batch
-from worker.engine.kernels import Inlet, Kernels, fastest_kernels
+from worker.engine.batch import Batch, Spacing
+from worker.engine.kernels import Kernels, fastest_kernels
 from worker.engine.kernels.cpu import build
 from worker.engine.kernels.cpu.native import NativeKernels
-from worker.engine.messages import Chunk
+from worker.engine.kernels.operands import Activation, Inlet
+from worker.engine.messages import Chunk, Track
+from worker.engine.weights.matrix import Matrix
 
 CPU = torch.device("cpu")
 TARGETS = {"this CPU": build.THIS_CPU}
@@ -28,6 +30,14 @@ def native(request):
 
 def noise(*shape):
     return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).bfloat16()
+
+
+def packed(kernels, *parts):
+    return kernels.pack([Matrix(part) for part in parts])
+
+
+def paging_of(chunks):
+    return Batch(chunks, [Track()], CPU).paging(Spacing(Track()))
 
 
 def assert_rounded(actual, exact):
@@ -52,7 +62,9 @@ SHAPES = [
 def inlets(native, outputs, width):
     """The same norm and projection for the native kernels and, in float32, for the reference."""
     gain, weight = noise(width), noise(outputs, width) / width**0.5
-    return Inlet(gain, 0.1, native.pack(list(weight.split(5)))), Inlet(gain.float(), 0.1, weight.float())
+    return Inlet(gain, 0.1, packed(native, *weight.split(5))), Inlet(
+        gain.float(), 0.1, packed(Kernels(), weight.float())
+    )
 
 
 @pytest.mark.parametrize(("rows", "outputs", "width"), SHAPES)
@@ -70,13 +82,13 @@ def test_project(native, rows, outputs, width):
 @pytest.mark.parametrize(("rows", "inner", "width"), SHAPES[1:])
 def test_mlp_block(native, rows, inner, width):
     x, down, (inlet, exact_inlet) = noise(rows, width), noise(width, inner), inlets(native, 2 * inner, width)
-    exact = Kernels().mlp_block(x.float(), x.float(), exact_inlet, down.float())
-    assert_rounded(native.mlp_block(x, x.clone(), inlet, native.pack([down])), exact)
+    exact = Kernels().mlp_block(x.float(), x.float(), exact_inlet, packed(Kernels(), down.float()))
+    assert_rounded(native.mlp_block(x, x.clone(), inlet, packed(native, down)), exact)
 
 
 def test_swiglu_survives_extreme_gates(native):
     x = torch.tensor([[-3e4, -100, 100, 3e4, 1, 1, 1, 1]]).bfloat16()
-    torch.testing.assert_close(native.swiglu(x), Kernels().swiglu(x))
+    torch.testing.assert_close(native.activate(x, Activation()), Kernels().activate(x, Activation()))
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(1, 1, 2), (9, 3, 64), (4, 4, 40), (6, 2, 128)])
@@ -87,15 +99,15 @@ def test_attention_block(native, heads, kv_heads, dim, counts):
         Chunk(tokens=[0] * count, start=start, pages=pages, num_logits=0)
         for count, start, pages in zip(counts, (0, 31, 70), order, strict=True)
     ]
-    batch, cache = Batch.of(chunks, CPU), noise(2, 24, kv_heads, 16, dim)
+    paging, cache = paging_of(chunks), noise(2, 24, kv_heads, 16, dim)
     x, output, angles = noise(sum(counts), 50), noise(50, heads * dim), noise(sum(counts), dim // 2).float()
     qkv, exact_qkv = inlets(native, (heads + 2 * kv_heads) * dim, 50)
     rotation, exact_cache = torch.cat([angles.cos(), angles.sin()], 1), cache.float()
     exact = Kernels().attention_block(
-        x.float(), x.float(), exact_qkv, output.float(), rotation, exact_cache, batch
+        x.float(), x.float(), exact_qkv, packed(Kernels(), output.float()), rotation, exact_cache, paging
     )
     assert_rounded(
-        native.attention_block(x, x.clone(), qkv, native.pack([output]), rotation, cache, batch), exact
+        native.attention_block(x, x.clone(), qkv, packed(native, output), rotation, cache, paging), exact
     )
     assert_rounded(cache, exact_cache)
 
@@ -104,11 +116,11 @@ def test_every_bfloat16_is_cached_as_the_same_fp8_and_read_back(native):
     every = torch.arange(2**16).to(torch.int16).view(torch.bfloat16).nan_to_num(0).view(-1, 1, 128)
     qkv = torch.cat([torch.zeros_like(every), torch.zeros_like(every), every], 1).flatten(1)
     chunks = [Chunk(tokens=[0], start=0, pages=[page], num_logits=0) for page in range(len(every))]
-    batch, rotation = Batch.of(chunks, CPU), torch.ones(len(every), 128)
+    paging, rotation = paging_of(chunks), torch.ones(len(every), 128)
     results = []
     for kernels in (native, Kernels()):
         cache = torch.zeros(2, len(every), 1, 16, 128, dtype=torch.float8_e4m3fn)
-        attended = kernels.attend(kernels.rotate_and_cache(qkv, rotation, cache, batch), cache, batch)
+        attended = kernels.attend(kernels.rotate_and_cache(qkv, rotation, cache, paging), cache, paging)
         results.append((cache.view(torch.uint8), attended))
     torch.testing.assert_close(*results, rtol=0, atol=0)
     assert (attended.max(), len(attended.unique())) == (448, 253)
@@ -120,10 +132,10 @@ def test_attention_over_an_fp8_cache(native, heads, kv_heads, dim):
         Chunk(tokens=[0] * count, start=start, pages=pages, num_logits=0)
         for count, start, pages in ((1, 37, [4, 0, 2]), (20, 10, [3, 1]))
     ]
-    batch, queries = Batch.of(chunks, CPU), noise(21, heads, dim)
+    paging, queries = paging_of(chunks), noise(21, heads, dim)
     cache = noise(2, 5, kv_heads, 16, dim).to(torch.float8_e4m3fn)
     assert_rounded(
-        native.attend(queries, cache, batch), Kernels().attend(queries.float(), cache.float(), batch)
+        native.attend(queries, cache, paging), Kernels().attend(queries.float(), cache.float(), paging)
     )
 
 

@@ -1,77 +1,20 @@
-"""The sharded model's logits against transformers'. Each rank of a stage is a thread here."""
+"""The sharded model's logits against transformers'."""
 
 import shutil
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-import zmq
 from transformers import AutoTokenizer
 
 from tests.support.models import oracle_logits, save_tiny_llama
-from worker.engine.batch import Batch
-from worker.engine.kernels import fastest_kernels
-from worker.engine.layers.context import LayerContext
-from worker.engine.messages import Chunk
-from worker.engine.models.llama import Llama
-from worker.engine.parallel.group import HostGroup, TensorGroup
-from worker.engine.weights.safetensors import Checkpoint
+from tests.support.ranks import load, ranks_of, sharded_logits
 from worker.errors import InputError
-from worker.spec.model import read_shape
-from worker.spec.sharding import shard_of
 
-CPU = torch.device("cpu")
 TOKENS = [(7 * at * at + 3) % 250 for at in range(44)]
 PROSE = (
     "The ferry left the harbour at dawn. By noon the wind had turned, and the captain decided to wait behind "
     "the island until the sea was calm again. The passengers played cards and ate their sandwiches."
 )
-# A long prompt, a continued one, a few tokens at once, and single ones, on pages that are out of order.
-CHUNKS = [
-    Chunk(tokens=TOKENS[start:stop], start=start, pages=[3, 0, 2], num_logits=stop - start)
-    for start, stop in ((0, 19), (19, 38), (38, 42), (42, 43), (43, 44))
-]
-
-
-def load(folder, dtype=torch.bfloat16, tp=1, pp=1, rank=0, group=None, **options):
-    shape = read_shape(folder)
-    kernels = fastest_kernels(CPU, dtype)
-    context = LayerContext(
-        shape,
-        shard_of(shape, tp, pp, rank),
-        Checkpoint(folder),
-        kernels,
-        group or TensorGroup(),
-        CPU,
-        dtype,
-        **options,
-    )
-    return Llama(context), context
-
-
-def sharded_logits(folder, dtype, tp, pp):
-    @torch.inference_mode()
-    def run_column(index):
-        with sockets.socket(zmq.DEALER if index else zmq.ROUTER) as socket:
-            socket.identity, socket.rcvtimeo = HostGroup.identity(index), 60_000
-            (socket.connect if index else socket.bind)("inproc://group")
-            tensors = [{} for _ in CHUNKS]
-            for stage in range(pp):
-                model, _ = load(folder, dtype, tp, pp, stage * tp + index, HostGroup(index, tp, socket))
-                caches = {
-                    layer: kind.allocate(4, CPU).fill_(torch.nan) for layer, kind in model.cache_kinds.items()
-                }
-                tensors = [
-                    model.forward(Batch.of([chunk], CPU), caches, inputs)
-                    for chunk, inputs in zip(CHUNKS, tensors, strict=True)
-                ]
-            return torch.cat([outputs["logits"] for outputs in tensors]).float()
-
-    with zmq.Context() as sockets, ThreadPoolExecutor(tp) as threads:
-        first, *_ = threads.map(run_column, range(tp))
-    return first
-
-
 LLAMA3_ROPE = {
     "rope_type": "llama3",
     "rope_theta": 500.0,
@@ -94,7 +37,7 @@ LLAMA3_ROPE = {
 def test_float32_logits_are_those_of_transformers(tmp_path, tp, pp, changes):
     folder = save_tiny_llama(tmp_path, **changes)
     torch.testing.assert_close(
-        sharded_logits(folder, torch.float32, tp, pp), oracle_logits(folder, TOKENS), atol=2e-4, rtol=0
+        sharded_logits(folder, TOKENS, tp=tp, pp=pp), oracle_logits(folder, TOKENS), atol=2e-4, rtol=0
     )
 
 
@@ -109,25 +52,20 @@ def smollm_logits(smollm):
 )
 def test_bfloat16_logits_are_as_near_the_truth_as_transformers_own(smollm, smollm_logits, tp, pp):
     """Less each position's mean: no probability depends on it, and it drifts by chance from CPU to CPU."""
-    logits = (*smollm_logits, sharded_logits(smollm, torch.bfloat16, tp, pp))
+    logits = (*smollm_logits, sharded_logits(smollm, TOKENS, torch.bfloat16, tp=tp, pp=pp))
     exact, theirs, ours = (each - each.mean(-1, keepdim=True) for each in logits)
     print(f"mean error {(ours - exact).abs().mean():.4f}, theirs {(theirs - exact).abs().mean():.4f}")
     assert (ours - exact).abs().mean() <= 1.15 * (theirs - exact).abs().mean()
     assert (ours - exact).abs().max() <= 2 * (theirs - exact).abs().max()
 
 
-@torch.inference_mode()
 def test_an_fp8_cache_takes_half_the_bytes_and_predicts_nearly_as_well(smollm):
     tokens = AutoTokenizer.from_pretrained(smollm).encode(PROSE)
-    chunks = [
-        Chunk(tokens=[token], start=at, pages=[0, 1, 2, 3], num_logits=1) for at, token in enumerate(tokens)
-    ]
     sizes, logprobs = [], []
     for has_fp8_cache in (False, True):
-        model, _ = load(smollm, has_fp8_cache=has_fp8_cache)
-        caches = {layer: kind.allocate(4, CPU) for layer, kind in model.cache_kinds.items()}
-        sizes.append(caches[0].nbytes)
-        logprobs.append(model.forward(Batch.of(chunks, CPU), caches, {})["logits"].float().log_softmax(1))
+        with ranks_of(smollm, torch.bfloat16, {"has_fp8_cache": has_fp8_cache}) as ranks:
+            sizes += ranks.contexts[0].caches.page_bytes.values()
+            logprobs.append(ranks.logits(tokens, step_tokens=16).log_softmax(1))
     wide, narrow = logprobs
     divergence = (wide.exp() * (wide - narrow)).sum(1).mean()
     print(f"divergence {divergence:.4f}")
@@ -135,10 +73,13 @@ def test_an_fp8_cache_takes_half_the_bytes_and_predicts_nearly_as_well(smollm):
 
 
 def test_ranks_read_their_own_slices_and_nothing_more(tiny_model):
-    whole = load(tiny_model)[1].weight_bytes
-    assert sum(load(tiny_model, pp=3, rank=rank)[1].weight_bytes for rank in range(3)) == whole
+    whole = load(tiny_model)[1].device.weight_bytes
+    assert sum(load(tiny_model, pp=3, rank=rank)[1].device.weight_bytes for rank in range(3)) == whole
     norms = 7 * 72 * 2
-    assert sum(load(tiny_model, tp=3, rank=rank)[1].weight_bytes for rank in range(3)) == whole + 2 * norms
+    assert (
+        sum(load(tiny_model, tp=3, rank=rank)[1].device.weight_bytes for rank in range(3))
+        == whole + 2 * norms
+    )
 
 
 def test_a_truncated_shard_is_named(tiny_model, tmp_path):
@@ -153,6 +94,6 @@ def test_weights_that_contradict_the_config_are_named(tiny_model, tmp_path):
     config = shutil.copytree(tiny_model, tmp_path / "model") / "config.json"
     config.write_text(config.read_text().replace('"intermediate_size": 101', '"intermediate_size": 100'))
     with pytest.raises(
-        InputError, match=r"gate_proj.weight .* \[101, 72\], but config.json implies \[100, 72\]"
+        InputError, match=r"gate_proj.weight .* \[101, 72\], but the model's config implies \[100, 72\]"
     ):
         load(config.parent)

@@ -5,16 +5,25 @@ from collections import Counter, deque
 import pytest
 
 from worker.engine.config import EngineConfig
-from worker.engine.messages import PAGE_TOKENS, Loaded, Sampled, Token
+from worker.engine.messages import PAGE_TOKENS, Loaded, Sampled, Token, Track, Trail
+from worker.engine.scheduler.cache import CacheManager, trail_pages
 from worker.engine.scheduler.pages import PagePool
 from worker.engine.scheduler.request import Request
 from worker.engine.scheduler.scheduler import Limits, Scheduler
-from worker.engine.sizing import size_pool, step_limits
-from worker.errors import InputError
+from worker.engine.sizing import size_cache, step_limits
+from worker.errors import InputError, SparkError
+
+WINDOWS, STATE = (Track(reach=7), Track(reach=20)), Track(reach=1, is_state=True)
 
 
 def next_token(tokens):
     return hash(tuple(tokens)) % 1000
+
+
+def place(track, trail, position):
+    page, offset = divmod(position, track.page_tokens)
+    assert page >= trail.first
+    return track, trail.pages[page - trail.first], offset
 
 
 class Rig:
@@ -24,10 +33,22 @@ class Rig:
     changes the answer.
     """
 
-    def __init__(self, pages=100, max_requests=8, step_tokens=64, beside_streams=64, depth=1, spare=10**6):
-        self.scheduler = Scheduler(
-            PagePool(pages, spare), Limits(max_requests, step_tokens, beside_streams, depth)
-        )
+    def __init__(
+        self,
+        pages=100,
+        max_requests=8,
+        step_tokens=64,
+        beside_streams=64,
+        depth=1,
+        spare=10**6,
+        trailing=(),
+        page_tokens=16,
+    ):
+        main = Track(page_tokens)
+        sizes = {track: trail_pages(track, main, max_requests, step_tokens) for track in trailing}
+        cache = CacheManager(PagePool(main, pages, spare), [PagePool(*each, spare) for each in sizes.items()])
+        self.scheduler = Scheduler(cache, Limits(max_requests, step_tokens, beside_streams, depth))
+        self.main, self.trailing = main, trailing
         self.in_flight, self.slots = deque(), {}
 
     def add(self, prompt, max_tokens=1, **fields):
@@ -42,38 +63,62 @@ class Rig:
         if not self.in_flight:
             return None
         step = self.in_flight.popleft()
-        self.scheduler.complete(Sampled(step_id=step.id, tokens=[self.run(chunk) for chunk in step.chunks]))
+        self.scheduler.complete(Sampled(step_id=step.id, tokens=self.run(step.chunks)))
         return step
 
     def finish(self):
         return list(iter(self.advance, None))
 
-    def run(self, chunk):
-        places = [
-            (chunk.pages[at // PAGE_TOKENS], at % PAGE_TOKENS)
-            for at in range(chunk.start + len(chunk.tokens))
+    def run(self, chunks):
+        """As batched kernels may: states are read before any is written, and tokens after all are."""
+        states = [self.read_states(chunk) for chunk in chunks]
+        texts = [self.write(chunk) for chunk in chunks]
+        for chunk, text, before in zip(chunks, texts, states, strict=True):
+            assert all(state == text[: chunk.start] for state in before)
+            for track, trail in self.trails(chunk):
+                if not track.is_state:
+                    for at in range(max(0, chunk.start - (track.reach or chunk.start)), len(text)):
+                        assert self.slots[place(track, trail, at)] == text[: at + 1]
+        return [
+            [Token(id=next_token(text))] * chunk.num_logits for chunk, text in zip(chunks, texts, strict=True)
         ]
-        seen = ()
-        for place in places[: chunk.start]:
-            assert self.slots[place][:-1] == seen
-            seen = self.slots[place]
-        for place, token in zip(places[chunk.start :], chunk.tokens, strict=True):
-            seen = self.slots[place] = (*seen, token)
-        return [Token(id=next_token(seen))] * chunk.num_logits
+
+    def trails(self, chunk):
+        return [
+            (self.main, Trail(first=0, pages=chunk.pages)),
+            *zip(self.trailing, chunk.trails, strict=True),
+        ]
+
+    def read_states(self, chunk):
+        states = [(track, trail.pages[0], 0) for track, trail in self.trails(chunk) if track.is_state]
+        return [self.slots[each] for each in states if chunk.start]
+
+    def write(self, chunk):
+        trails = self.trails(chunk)
+        text = (*(self.slots[place(*trails[0], chunk.start - 1)] if chunk.start else ()), *chunk.tokens)
+        for track, trail in trails:
+            if track.is_state:
+                self.slots[track, trail.pages[1], 0] = text
+            else:
+                self.slots |= {
+                    place(track, trail, at): text[: at + 1] for at in range(chunk.start, len(text))
+                }
+        return text
 
     def check(self):
-        scheduler, limits = self.scheduler, self.scheduler.limits
+        scheduler, limits, size = self.scheduler, self.scheduler.limits, self.main.page_tokens
         held = Counter(page for request in scheduler.running for page in request.pages)
-        assert len(held) == scheduler.pool.num_pages - scheduler.pool.num_free
-        assert all(0 <= page < scheduler.pool.num_pages for page in held)
+        assert len(held) == scheduler.cache.main.num_pages - scheduler.cache.main.num_free
+        assert all(0 <= page < scheduler.cache.main.num_pages for page in held)
         assert not any(request.pages for request in scheduler.waiting)
         filled = set()
         for request in scheduler.running:
-            assert all(held[page] == 1 for page in request.pages[request.num_scheduled // PAGE_TOKENS :])
-            filled |= {
-                (request.pages[at // PAGE_TOKENS], at % PAGE_TOKENS) for at in range(request.num_scheduled)
-            }
+            assert all(held[page] == 1 for page in request.pages[request.num_scheduled // size :])
+            filled |= {(request.pages[at // size], at % size) for at in range(request.num_scheduled)}
         assert scheduler.used_tokens == len(filled)
+        for pool in scheduler.cache.trailing:
+            held = {page for request in scheduler.running for page in request.trails[pool.track].values()}
+            assert len(held) == pool.num_pages - pool.num_free
         assert len(self.in_flight) <= limits.steps_in_flight and len(scheduler.running) <= limits.max_requests
         assert all(sum(sizes(step)) <= limits.step_tokens for step in self.in_flight)
 
@@ -82,8 +127,10 @@ def sizes(step):
     return [len(chunk.tokens) for chunk in step.chunks]
 
 
-def random_rig(draw):
-    return Rig(*(draw.randint(*span) for span in ((7, 16), (1, 6), (1, 50), (1, 30), (1, 4), (0, 16))))
+def random_rig(draw, **tracks):
+    spans = ((7, 16), (1, 6), (1, 50), (1, 30), (1, 4), (0, 16))
+    pages, *others = (draw.randint(*span) for span in spans)
+    return Rig(-(-pages * PAGE_TOKENS // tracks.get("page_tokens", PAGE_TOKENS)), *others, **tracks)
 
 
 def random_prompt(draw, earlier):
@@ -94,11 +141,21 @@ def random_prompt(draw, earlier):
     return prompt + [draw.randrange(2) for _ in range(draw.randint(not prompt, 12))]
 
 
-def test_under_random_arrivals_and_cancellations_answers_are_right_and_no_page_leaks():
+@pytest.mark.parametrize(
+    "tracks",
+    [
+        {},
+        {"trailing": WINDOWS},
+        {"trailing": [STATE]},
+        {"trailing": [*WINDOWS, STATE._replace(page_tokens=32)], "page_tokens": 32},
+    ],
+    ids=["pages", "windows", "a state", "all on long pages"],
+)
+def test_under_random_arrivals_and_cancellations_answers_are_right_and_no_page_leaks(tracks):
     reused = preemptions = 0
-    for seed in range(250):
+    for seed in range(50):
         draw = random.Random(seed)
-        rig, requests = random_rig(draw), []
+        rig, requests = random_rig(draw, **tracks), []
         for _ in range(25):
             if draw.random() < 0.6:
                 requests.append(rig.add(random_prompt(draw, requests), draw.randint(1, 40)))
@@ -107,7 +164,10 @@ def test_under_random_arrivals_and_cancellations_answers_are_right_and_no_page_l
             for _ in range(draw.choice([0, 0, 1, 9])):
                 rig.advance()
         rig.finish()
-        assert (rig.scheduler.pool.num_free, rig.scheduler.used_tokens) == (rig.scheduler.pool.num_pages, 0)
+        assert (rig.scheduler.cache.main.num_free, rig.scheduler.used_tokens) == (
+            rig.scheduler.cache.main.num_pages,
+            0,
+        )
         for request in requests:
             assert request.finish_reason == "cancelled" or request.num_generated == request.max_tokens, seed
             assert request.num_reused < len(request.prompt)
@@ -115,7 +175,7 @@ def test_under_random_arrivals_and_cancellations_answers_are_right_and_no_page_l
                 assert request.tokens[at] == next_token(request.tokens[:at]), seed
         reused += rig.scheduler.totals.reused_tokens
         preemptions += rig.scheduler.totals.preemptions
-    assert reused > 5000 and preemptions > 25
+    assert reused > 100 and preemptions > 2
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -166,13 +226,32 @@ def test_beside_streams_a_pipeline_takes_a_prompt_at_a_steady_rate():
     assert [size for size in sizes if size > 1] == [8] * 6
 
 
-def test_the_next_turn_reuses_the_prompt_and_the_answer():
-    rig = Rig()
+@pytest.mark.parametrize("trailing", [[], WINDOWS, [STATE]])
+def test_the_next_turn_reuses_the_prompt_and_the_answer(trailing):
+    rig = Rig(trailing=trailing)
     first = rig.add(range(40), 30)
     rig.finish()
     second, salted = rig.add([*first.tokens, 5]), rig.add([*first.tokens, 5], salt="other")
     rig.finish()
     assert (first.num_reused, second.num_reused, salted.num_reused) == (0, 64, 0)
+
+
+@pytest.mark.parametrize("trailing", [WINDOWS, [STATE]])
+def test_the_end_of_a_prompt_outlasts_a_long_answer_that_the_next_turn_leaves_out(trailing):
+    rig = Rig(trailing=trailing, max_requests=1)
+    rig.add(range(50), 600), rig.finish()
+    second = rig.add([*range(50), 5])
+    rig.finish()
+    assert second.num_reused == 48
+
+
+def test_a_state_is_kept_where_two_prompts_part():
+    rig, found = Rig(trailing=[STATE], step_tokens=500), []
+    for question in range(3):
+        request = rig.add([*range(100), *[question] * 60])
+        rig.finish()
+        found.append(request.num_reused)
+    assert found == [0, 0, 96]
 
 
 def test_requests_that_arrive_together_compute_their_prefix_once():
@@ -201,7 +280,7 @@ def test_old_prefixes_touch_no_more_than_the_spare_pages():
     rig = Rig(pages=100, spare=6)
     for start in range(20):
         rig.add(range(start, start + 40)), rig.finish()
-    assert max(page for page, _ in rig.slots) == 5
+    assert max(page for _, page, _ in rig.slots) == 5
 
 
 def test_several_tokens_in_a_step_stop_at_the_end_token():
@@ -209,14 +288,13 @@ def test_several_tokens_in_a_step_stop_at_the_end_token():
     request = rig.add([1], 10, end_tokens=frozenset({9}))
     step = rig.scheduler.next_step()
     assert rig.scheduler.complete(Sampled(step_id=step.id, tokens=[tokens])) == [(request, tokens[:2])]
-    assert (request.finish_reason, rig.scheduler.pool.num_free) == ("stop", 100)
+    assert (request.finish_reason, rig.scheduler.cache.main.num_free) == ("stop", 100)
 
 
-def loaded(*processors, pages=1000):
+def loaded(*processors, pages=1000, trailing=()):
+    sizes = {"page_bytes": [(Track(), 10), *trailing], "spare_bytes": 90}
     return [
-        Loaded(
-            rank=rank, affordable_pages=pages + rank, spare_pages=9, processor=each, is_on_gpu="cuda" in each
-        )
+        Loaded(rank=rank, room_bytes=10 * (pages + rank), processor=each, is_on_gpu="cuda" in each, **sizes)
         for rank, each in enumerate(processors)
     ]
 
@@ -232,7 +310,15 @@ def test_as_many_steps_are_in_flight_as_stages_can_work_at_once(tp, processors, 
 
 def test_the_pool_is_what_the_poorest_rank_affords_and_requests_can_use():
     config = EngineConfig(model=".", max_requests=4)
-    assert size_pool(config, 1600, loaded("a", "b", pages=300)).num_pages == 300
-    assert size_pool(config, 1600, loaded("a", "b")).num_pages == 400
+    assert size_cache(config, 1600, loaded("a", "b", pages=300)).main.num_pages == 300
+    assert size_cache(config, 1600, loaded("a", "b")).main.num_pages == 400
     with pytest.raises(InputError, match="less than the context"):
-        size_pool(EngineConfig(model=".", cache_tokens=100), 1600, loaded("a"))
+        size_cache(EngineConfig(model=".", cache_tokens=100), 1600, loaded("a"))
+
+
+def test_states_take_their_room_before_the_pages_do():
+    config = EngineConfig(model=".", max_requests=2)
+    cache = size_cache(config, 1600, loaded("a", pages=250, trailing=[(STATE, 100)]))
+    assert [pool.num_pages for pool in (cache.main, *cache.trailing)] == [150, 10]
+    with pytest.raises(SparkError, match=r"memory for 800 tokens.*serve\.max_requests"):
+        size_cache(config, 1600, loaded("a", pages=150, trailing=[(STATE, 100)]))

@@ -33,7 +33,7 @@ def test_older_spellings_and_omissions_are_understood(tmp_path):
     [
         ({"model_type": "gpt2"}, "model_type is 'gpt2'"),
         ({"quantization_config": {}}, "quantised"),
-        ({"rope_scaling": {"rope_type": "yarn"}}, "rope.rope_type"),
+        ({"rope_scaling": {"rope_type": "longrope"}}, "rope.rope_type"),
         ({"num_attention_heads": 0}, "num_attention_heads"),
         ({"vocab_size": None}, "vocab_size"),
     ],

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from worker.errors import InputError
 from worker.spec.holdings import describe_holdings
 from worker.spec.layout import Parallel
-from worker.spec.model import ModelShape
+from worker.spec.shapes import ModelShape
 from worker.spec.sharding import describe_ranks, shard_of
 
 
@@ -28,7 +28,7 @@ def test_stages_cover_every_layer_exactly_once():
     for layers in range(1, 100):
         model = shape(layers)
         for pp in range(1, layers + 1):
-            stages = [shard_of(model, 1, pp, rank).layers for rank in range(pp)]
+            stages = [shard_of(model, Parallel(tp=1, pp=pp), rank).layers for rank in range(pp)]
             assert [layer for stage in stages for layer in stage] == list(range(layers))
             assert max(map(len, stages)) - min(map(len, stages)) <= 1
 
@@ -37,26 +37,29 @@ def test_stages_cover_every_layer_exactly_once():
 def test_ranks_cover_every_head_once_and_hold_its_kv_head(kv_heads, group, data):
     model = shape(kv_heads=kv_heads, group=group)
     tp = data.draw(st.integers(1, kv_heads * group))
-    shards = [shard_of(model, tp, 2, tp + rank) for rank in range(tp)]
-    for part, total in (("heads", kv_heads * group), ("intermediate", 333), ("vocab", 1001)):
-        assert [index for shard in shards for index in getattr(shard, part)] == list(range(total))
+    shards = [shard_of(model, Parallel(tp=tp, pp=2), tp + rank) for rank in range(tp)]
+    assert [head for shard in shards for head in shard.heads] == list(range(kv_heads * group))
+    total, block = data.draw(st.integers(tp, 3000)), data.draw(st.sampled_from([1, 32, 256]))
+    parts = [shard.share(total, block) for shard in shards]
+    assert all(parts) and [index for part in parts for index in part] == list(range(total))
+    assert total < tp * block or all(part.start % block == 0 for part in parts)
     for shard in shards:
-        own_group = len(shard.heads) // len(shard.kv_heads)
+        own_group = len(shard.heads) // len(shard.head_groups)
         assert [head // group for head in shard.heads] == [
-            kv for kv in shard.kv_heads for _ in range(own_group)
+            kv for kv in shard.head_groups for _ in range(own_group)
         ]
 
 
 @pytest.mark.parametrize(("tp", "pp", "message"), [(10, 1, "only 9 heads"), (1, 31, "only 30 layers")])
 def test_more_ranks_than_parts_is_refused(tp, pp, message):
     with pytest.raises(InputError, match=message):
-        shard_of(shape(), tp, pp, 0)
+        shard_of(shape(), Parallel(tp=tp, pp=pp), 0)
 
 
 def test_a_node_is_described_by_what_it_holds():
-    assert describe_ranks(shape(), 1, 2, range(1, 2)) == "layers 16-30"
-    assert describe_ranks(shape(), 2, 1, range(1, 2)) == "layers 1-30 · heads 7-9"
-    assert describe_ranks(shape(), 2, 2, range(2)) == "layers 1-15 · 2 ranks"
+    assert describe_ranks(shape(), Parallel(tp=1, pp=2), range(1, 2)) == "layers 16-30"
+    assert describe_ranks(shape(), Parallel(tp=2, pp=1), range(1, 2)) == "layers 1-30 · heads 7-9"
+    assert describe_ranks(shape(), Parallel(tp=2, pp=2), range(2)) == "layers 1-15 · 2 ranks"
 
 
 @pytest.mark.parametrize(

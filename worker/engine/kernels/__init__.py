@@ -5,9 +5,9 @@ import torch
 from worker.engine import report
 from worker.engine.kernels.cpu.build import BuildError, build_library
 from worker.engine.kernels.cpu.native import NativeKernels
-from worker.engine.kernels.reference import Inlet, Kernels
+from worker.engine.kernels.reference import Kernels
 
-__all__ = ["Inlet", "Kernels", "fastest_kernels"]
+__all__ = ["Kernels", "fastest_kernels"]
 
 
 def fastest_kernels(device: torch.device, dtype: torch.dtype) -> Kernels:

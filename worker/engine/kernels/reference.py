@@ -1,79 +1,145 @@
 """The kernel interface, implemented in plain torch for any device. Faster kernels override and match it.
 
-A layer's cache is one tensor of [key or value, pages, KV heads, PAGE_TOKENS, head_dim], in the
-model's type or in FP8: E4M3, unscaled and saturating.
+A cache is one tensor of [sides, pages, KV heads, entries of a page, width], in the model's type or in FP8:
+E4M3, unscaled and saturating. Its sides are keys and values, or one entry that serves as both.
 """
 
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import reduce
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from worker.engine.batch import Batch
-from worker.engine.messages import PAGE_TOKENS
+from worker.engine.batch import Paging
+from worker.engine.kernels.delta import delta_chunks, delta_step
+from worker.engine.kernels.operands import Activation, Experts, Inlet, Packed, Routing
+from worker.engine.kernels.partial import Attended, softmax_with_weight
+from worker.engine.weights.matrix import PLAIN, Matrix
 
-
-@dataclass(frozen=True)
-class Inlet:
-    """How a block reads the residual stream: an RMS norm, then a projection."""
-
-    norm_weight: Tensor
-    eps: float
-    packed: Tensor
-    bias: Tensor | None = None
+# Packed weights are unpacked, and long contexts scored, only so much at a time.
+UNPACKED_WEIGHTS = 2**22
+TILE_ENTRIES = 1024
+GPT_OSS_SLOPE = 1.702
 
 
 class Kernels:
     name = "reference"
 
-    def pack(self, parts: list[Tensor]) -> Tensor:
-        """Copies matrices of [outputs, inputs] into one, in the form that `linear` and `embed` take."""
-        return torch.cat(parts)
+    # Matrices
 
-    def embed(self, token_ids: Tensor, packed: Tensor) -> Tensor:
-        return F.embedding(token_ids, packed)
+    def pack(self, parts: Sequence[Matrix]) -> Packed:
+        """For `linear` and `embed`, or of stacks for `experts`. May keep the parts' memory."""
+        if len(parts) > 1 and all(part.format == PLAIN for part in parts):
+            return Packed((Matrix(torch.cat([part.data for part in parts], dim=-2)),))
+        return Packed(tuple(parts))
 
-    def linear(self, x: Tensor, packed: Tensor) -> Tensor:
-        return F.linear(x, packed)
+    def embed(self, token_ids: Tensor, packed: Packed, dtype: torch.dtype) -> Tensor:
+        return packed.parts[0].rows(token_ids).values(dtype)
 
-    def swiglu(self, gate_and_up: Tensor) -> Tensor:
-        gate, up = gate_and_up.chunk(2, dim=-1)
-        return F.silu(gate) * up
+    def linear(self, x: Tensor, packed: Packed) -> Tensor:
+        outs = [F.linear(x, piece.values(x.dtype)) for part in packed.parts for piece in _pieces(part)]
+        return torch.cat(outs, dim=-1) if outs[1:] else outs[0]
+
+    def activate(self, gate_and_up: Tensor, how: Activation) -> Tensor:
+        gate, up = gate_and_up.float().chunk(2, dim=-1)
+        if how.kind == "situ":
+            gate = how.gate_limit * (gate / how.gate_limit).tanh() * gate.sigmoid()
+            return (gate * how.up_limit * (up / how.up_limit).tanh()).to(gate_and_up.dtype)
+        gate, up = gate.clamp(max=how.gate_limit), up.clamp(-how.up_limit, how.up_limit)
+        out = (
+            gate * (GPT_OSS_SLOPE * gate).sigmoid() * (up + 1) if how.kind == "gpt-oss" else F.silu(gate) * up
+        )
+        return out.to(gate_and_up.dtype)
+
+    def norm(self, x: Tensor, weight: Tensor | float, eps: float) -> Tensor:
+        wide = x.float()
+        return weight * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)).to(x.dtype)
 
     def add_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         """Adds `x` to `residual` in place, and returns the RMS norm of the sum."""
-        summed = residual.add_(x).float()
-        return weight * (summed * torch.rsqrt(summed.square().mean(-1, keepdim=True) + eps)).to(x.dtype)
+        return self.norm(residual.add_(x), weight, eps)
 
-    def rotate_and_cache(self, qkv: Tensor, rotation: Tensor, cache: Tensor, batch: Batch) -> Tensor:
-        """Caches the keys and values, and returns the queries as [tokens, heads, head_dim].
+    # Experts
 
-        `qkv` is [tokens, query, key and value heads x head_dim]. `rotation` is [tokens, cosines and sines].
-        """
+    def route(self, logits: Tensor, how: Routing, chosen: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """From float32 logits to each token's experts, unless those are given, and their weights."""
+        if how.scoring == "sqrtsoftplus":
+            scores = F.softplus(logits).sqrt()
+        else:
+            scores = logits.softmax(-1) if how.scoring == "softmax" else logits.sigmoid()
+        if chosen is None:
+            merit = scores if how.preference is None else scores + how.preference
+            if how.groups_kept < how.groups:
+                groups = merit.unflatten(1, (how.groups, -1))
+                worst = (
+                    groups.topk(2).values.sum(-1).topk(how.groups - how.groups_kept, largest=False).indices
+                )
+                merit = groups.scatter(
+                    1, worst[..., None].expand(-1, -1, groups.shape[2]), -torch.inf
+                ).flatten(1)
+            chosen = merit.topk(how.count).indices
+        weights = scores.gather(1, chosen)
+        if how.is_normalised:
+            weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+        return chosen, weights * how.scale
+
+    def experts(self, x: Tensor, chosen: Tensor, weights: Tensor, held: Experts) -> Tensor:
+        """The weighted sum over those of a token's experts that are held here."""
+        out, own = torch.zeros_like(x, dtype=torch.float32), chosen - held.first
+        for index in set(own.unique().tolist()) & set(range(held.down.parts[0].shape[0])):
+            rows, places = torch.where(own == index)
+            inner = self._of_expert(x[rows], held.gate_and_up, held.gate_and_up_bias, index)
+            result = self._of_expert(self.activate(inner, held.activation), held.down, held.down_bias, index)
+            out.index_add_(0, rows, result * weights[rows, places, None])
+        return out.to(x.dtype)
+
+    def _of_expert(self, x: Tensor, stacks: Packed, biases: Tensor | None, index: int) -> Tensor:
+        out = self.linear(x, Packed(tuple(stack.expert(index) for stack in stacks.parts)))
+        return out if biases is None else out + biases[index]
+
+    # Caches and attention
+
+    def rotate(self, heads: Tensor, rotation: Tensor) -> Tensor:
+        """`heads` is [tokens, heads, width], `rotation` [tokens, cosines and sines]. Halves are paired."""
+        cos, sin = rotation[:, None].chunk(2, dim=-1)
+        low, high = heads.float().chunk(2, dim=-1)
+        return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(heads.dtype)
+
+    def write(self, entries: Tensor, cache: Tensor, slots: Tensor) -> None:
+        """`entries` is [slots, sides, KV heads, width]."""
+        _bits(cache)[:, slots // cache.shape[3], :, slots % cache.shape[3]] = _bits(
+            _narrowed(entries, cache.dtype)
+        )
+
+    def read(self, cache: Tensor, paging: Paging, rows: Tensor, entries: Tensor) -> Tensor:
+        """Of a cache with one side and head: `entries` of the requests of `rows`, in float32. Zero for -1."""
+        size, at = cache.shape[3], entries.clamp(min=0)
+        pages = paging.page_table[paging.owners[rows, None], at // size]
+        found = _bits(cache)[0, pages, 0, at % size].view(cache.dtype).float()
+        return found.masked_fill(entries[..., None] < 0, 0)
+
+    def rotate_and_cache(self, qkv: Tensor, rotation: Tensor, cache: Tensor, paging: Paging) -> Tensor:
+        """`qkv` is [tokens, query, key and value heads x width]. Returns [tokens, query heads, width]."""
         num_kv_heads, head_dim = cache.shape[2], cache.shape[4]
         heads = qkv.unflatten(1, (-1, head_dim))
-        cos, sin = rotation[:, None].chunk(2, dim=-1)
-        low, high = heads[:, :-num_kv_heads].float().chunk(2, dim=-1)
-        rotated = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(qkv.dtype)
-        pages, offsets = batch.slots // PAGE_TOKENS, batch.slots % PAGE_TOKENS
-        for side, source in zip(_bits(cache), (rotated, heads), strict=True):
-            side[pages, :, offsets] = _bits(_narrowed(source[:, -num_kv_heads:], cache.dtype))
+        rotated = self.rotate(heads[:, :-num_kv_heads], rotation)
+        entries = torch.stack([rotated[:, -num_kv_heads:], heads[:, -num_kv_heads:]], dim=1)
+        self.write(entries[paging.writers], cache, paging.slots)
         return rotated[:, :-num_kv_heads]
 
-    def attend(self, queries: Tensor, cache: Tensor, batch: Batch) -> Tensor:
-        """Causal attention over each request's pages, as [tokens, heads x head_dim]."""
-        return torch.cat([self.attend_one(queries, cache, batch, index) for index in range(len(batch.spans))])
+    def attend(self, queries: Tensor, cache: Tensor, paging: Paging) -> Tensor:
+        """Plain causal attention, with an entry for every token, as [tokens, heads x width]."""
+        return torch.cat([self.attend_one(queries, cache, paging, at) for at in range(len(paging.spans))])
 
-    def attend_one(self, queries: Tensor, cache: Tensor, batch: Batch, index: int) -> Tensor:
+    def attend_one(self, queries: Tensor, cache: Tensor, paging: Paging, index: int) -> Tensor:
         """Attention for one request, computed in the type of `queries`."""
-        span = batch.spans[index]
-        pages = batch.page_table[index, : -(-span.context_len // PAGE_TOKENS)]
-        gathered = _bits(cache)[:, pages].transpose(1, 2).flatten(2, 3)[:, None, :, : span.context_len]
-        keys, values = gathered.view(cache.dtype).to(queries.dtype)
+        span = paging.spans[index]
+        keys, values = _entries(cache, paging, index, range(span.context_len)).to(queries.dtype)[:, None]
         visible = None
         if 1 < span.count < span.context_len:
-            visible = torch.arange(span.context_len, device=cache.device) <= batch.positions[span.rows, None]
+            visible = torch.arange(span.context_len, device=cache.device) <= paging.positions[span.rows, None]
         attended = F.scaled_dot_product_attention(
             queries[None, span.rows].transpose(1, 2),
             keys,
@@ -84,6 +150,62 @@ class Kernels:
         )
         return attended[0].transpose(0, 1).flatten(1)
 
+    def attend_partly(
+        self, queries: Tensor, cache: Tensor, paging: Paging, scale: float, window: int | None = None
+    ) -> Attended:
+        """Over the entries up to each token's position, or the last `window` of them."""
+
+        def over(index: int, tile: range) -> Attended:
+            rows, entries = paging.spans[index].rows, _entries(cache, paging, index, tile).float()
+            ago = paging.positions[rows, None] - torch.arange(tile.start, tile.stop, device=cache.device)
+            is_visible = (ago >= 0) & (ago < (window or torch.inf))
+            grouped = scale * queries[rows].float().unflatten(1, (cache.shape[2], -1))
+            scores = torch.einsum("tkgd,ked->tkge", grouped, entries[0])
+            shares, weight = softmax_with_weight(scores, is_visible[:, None, None])
+            return Attended(
+                torch.einsum("tkge,ked->tkgd", shares, entries[-1]).flatten(1, 2), weight.flatten(1)
+            )
+
+        parts = [
+            reduce(Attended.merged, (over(index, tile) for tile in _tiles(span.context_len)))
+            for index, span in enumerate(paging.spans)
+        ]
+        return Attended(*map(torch.cat, zip(*parts, strict=True)))
+
+    def choose(self, queries: Tensor, gains: Tensor, cache: Tensor, paging: Paging, count: int) -> Tensor:
+        """The entries with the highest sum over the heads of gain x relu(query . entry). -1 fills up."""
+        chosen = paging.positions.new_full((len(queries), count), -1)
+        for index, span in enumerate(paging.spans):
+            own, gain = queries[span.rows].float(), gains[span.rows, None].float()
+            keys = (_entries(cache, paging, index, tile)[0, 0].float() for tile in _tiles(span.context_len))
+            scores = torch.cat([(gain @ (own @ tile.T).relu())[:, 0] for tile in keys], dim=1)
+            is_later = torch.arange(span.context_len, device=cache.device) > paging.positions[span.rows, None]
+            best = scores.masked_fill(is_later, -torch.inf).topk(min(count, span.context_len)).indices
+            chosen[span.rows, : best.shape[1]] = best.masked_fill(is_later.gather(1, best), -1)
+        return chosen
+
+    def attend_chosen(
+        self, queries: Tensor, cache: Tensor, paging: Paging, scale: float, chosen: Tensor
+    ) -> Attended:
+        entries = self.read(cache, paging, torch.arange(len(queries), device=cache.device), chosen)
+        shares, weight = softmax_with_weight(scale * queries.float() @ entries.mT, chosen[:, None] >= 0)
+        return Attended(shares @ entries, weight)
+
+    def delta_rule(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        decay: Tensor,
+        beta: Tensor,
+        state: Tensor,
+        fastest_decay: float,
+    ) -> tuple[Tensor, Tensor]:
+        """One request's outputs, and its new state."""
+        if q.shape[1] == 1:
+            return delta_step(q, k, v, decay, beta, state)
+        return delta_chunks(q, k, v, decay, beta, state, fastest_decay)
+
     # Whole blocks. A tuned kernel does each in one go, since a call costs as much as a small kernel.
 
     def project(self, x: Tensor, residual: Tensor, through: Inlet) -> Tensor:
@@ -91,26 +213,51 @@ class Kernels:
         out = self.linear(self.add_norm(x, residual, through.norm_weight, through.eps), through.packed)
         return out if through.bias is None else out.add_(through.bias)
 
-    def mlp_block(self, x: Tensor, residual: Tensor, gate_and_up: Inlet, down: Tensor) -> Tensor:
-        return self.linear(self.swiglu(self.project(x, residual, gate_and_up)), down)
+    def mlp_block(self, x: Tensor, residual: Tensor, gate_and_up: Inlet, down: Packed) -> Tensor:
+        return self.linear(self.activate(self.project(x, residual, gate_and_up), Activation()), down)
 
     def attention_block(
         self,
         x: Tensor,
         residual: Tensor,
         qkv: Inlet,
-        output: Tensor,
+        output: Packed,
         rotation: Tensor,
         cache: Tensor,
-        batch: Batch,
+        paging: Paging,
     ) -> Tensor:
-        queries = self.rotate_and_cache(self.project(x, residual, qkv), rotation, cache, batch)
-        return self.linear(self.attend(queries, cache, batch), output)
+        queries = self.rotate_and_cache(self.project(x, residual, qkv), rotation, cache, paging)
+        return self.linear(self.attend(queries, cache, paging), output)
+
+
+def _pieces(matrix: Matrix) -> Iterator[Matrix]:
+    rows, columns = matrix.shape
+    height = matrix.block[0]
+    step = rows if matrix.format == PLAIN else height * max(1, UNPACKED_WEIGHTS // (height * columns))
+    for start in range(0, rows, step):
+        scales = None if matrix.scales is None else matrix.scales[start // height : (start + step) // height]
+        yield replace(matrix, data=matrix.data[start : start + step], scales=scales)
+
+
+def _tiles(count: int) -> list[range]:
+    """At least one, though it be empty."""
+    return [range(start, min(start + TILE_ENTRIES, count)) for start in range(0, count or 1, TILE_ENTRIES)]
+
+
+def _entries(cache: Tensor, paging: Paging, index: int, wanted: range) -> Tensor:
+    """A request's, from the start of a page on, as [sides, KV heads, entries, width]."""
+    size = cache.shape[3]
+    pages = paging.page_table[index, wanted.start // size : -(-wanted.stop // size)]
+    return _bits(cache)[:, pages].transpose(1, 2).flatten(2, 3)[:, :, : len(wanted)].view(cache.dtype)
 
 
 def _narrowed(x: Tensor, dtype: torch.dtype) -> Tensor:
     """Torch would turn a value past FP8's range into NaN."""
-    return x if x.dtype == dtype else x.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max).to(dtype)
+    return (
+        x.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max).to(dtype)
+        if dtype.itemsize == 1
+        else x.to(dtype)
+    )
 
 
 def _bits(x: Tensor) -> Tensor:

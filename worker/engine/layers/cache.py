@@ -1,27 +1,58 @@
-"""The kinds of cache that a layer may declare."""
+"""The caches that a rank's layers declare. The scheduler numbers the pages of each track."""
 
 import math
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from worker.engine.messages import PAGE_TOKENS
+from worker.engine.batch import Spacing
+from worker.engine.messages import PAGE_TOKENS, Track
 
 
-@dataclass(frozen=True)
-class PagedKeysAndValues:
-    num_heads: int
-    head_dim: int
+@dataclass
+class Cache:
+    spacing: Spacing
+    sides: int
+    page_shape: tuple[int, ...]
     dtype: torch.dtype
+    pages: Tensor = field(init=False)  # [sides, pages, *page_shape]
+
+
+class Caches:
+    def __init__(self, page_tokens: int = PAGE_TOKENS) -> None:
+        self.whole = Track(page_tokens)
+        self._caches: list[Cache] = []
+
+    def of_tokens(
+        self, sides: int, heads: int, width: int, dtype: torch.dtype, stride: int, phase: int
+    ) -> Cache:
+        """An entry for one in `stride` tokens of the whole context."""
+        return self._of_entries(Spacing(self.whole, stride, phase), sides, heads, width, dtype)
+
+    def of_window(self, sides: int, heads: int, width: int, dtype: torch.dtype, window: int) -> Cache:
+        return self._of_entries(Spacing(Track(reach=window - 1)), sides, heads, width, dtype)
+
+    def of_state(self, shape: tuple[int, ...], dtype: torch.dtype) -> Cache:
+        self._caches.append(Cache(Spacing(Track(self.whole.page_tokens, 1, is_state=True)), 1, shape, dtype))
+        return self._caches[-1]
 
     @property
-    def bytes_per_page(self) -> int:
-        return math.prod(self._shape(1)) * self.dtype.itemsize
+    def page_bytes(self) -> dict[Track, int]:
+        sizes = Counter({self.whole: 0})
+        for cache in self._caches:
+            sizes[cache.spacing.track] += cache.sides * math.prod(cache.page_shape) * cache.dtype.itemsize
+        return sizes
 
-    def allocate(self, num_pages: int, device: torch.device) -> Tensor:
+    def allocate(self, num_pages: Mapping[Track, int], device: torch.device) -> list[Tensor]:
         """Left uninitialised, so that a CPU commits a page's memory only once it is used."""
-        return torch.empty(self._shape(num_pages), dtype=self.dtype, device=device)
+        for cache in self._caches:
+            shape = (cache.sides, num_pages[cache.spacing.track], *cache.page_shape)
+            cache.pages = torch.empty(shape, dtype=cache.dtype, device=device)
+        return [cache.pages for cache in self._caches]
 
-    def _shape(self, num_pages: int) -> tuple[int, ...]:
-        return (2, num_pages, self.num_heads, PAGE_TOKENS, self.head_dim)
+    def _of_entries(self, spacing: Spacing, sides: int, heads: int, width: int, dtype: torch.dtype) -> Cache:
+        self._caches.append(Cache(spacing, sides, (heads, spacing.page_entries, width), dtype))
+        return self._caches[-1]

@@ -1,40 +1,76 @@
 """What a layer needs in order to load and run its own slice."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor
 
 from worker.engine.kernels import Kernels
+from worker.engine.kernels.operands import Packed
+from worker.engine.layers.cache import Caches
+from worker.engine.messages import PAGE_TOKENS
 from worker.engine.parallel.group import TensorGroup
-from worker.engine.weights.safetensors import Checkpoint
-from worker.spec.model import ModelShape
+from worker.engine.weights.checkpoint import Checkpoint
+from worker.engine.weights.matrix import PLAIN, Matrix
+from worker.spec.shapes import ModelShape
 from worker.spec.sharding import Shard
+
+Shape = TypeVar("Shape", bound=ModelShape, covariant=True)
 
 
 @dataclass
-class LayerContext:
-    shape: ModelShape
+class Device:
+    """A place for weights, and the kernels that work there."""
+
+    where: torch.device
+    kernels: Kernels
+    weight_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class LayerContext(Generic[Shape]):
+    shape: Shape
     shard: Shard
     checkpoint: Checkpoint
-    kernels: Kernels
     group: TensorGroup
-    device: torch.device
+    device: Device
     dtype: torch.dtype
+    experts_device: Device | None = None  # if it is another
     has_fp8_cache: bool = False
     on_progress: Callable[[float], None] = lambda fraction: None
-    weight_bytes: int = 0
+    caches: Caches = field(init=False)
+
+    def __post_init__(self) -> None:
+        page_tokens = max(PAGE_TOKENS * self.shard.parallel.dcp, self.shape.tokens_of_an_entry)
+        object.__setattr__(self, "caches", Caches(page_tokens))
+
+    @property
+    def kernels(self) -> Kernels:
+        return self.device.kernels
 
     @property
     def cache_dtype(self) -> torch.dtype:
         return torch.float8_e4m3fn if self.has_fp8_cache else self.dtype
 
-    def read(self, name: str, shape: tuple[int, ...], *ranges: range) -> Tensor:
-        """May be a view that keeps the checkpoint's file mapped: pack or copy it."""
-        part = self.checkpoint.read(name, shape, *ranges)
-        self.weight_bytes += part.numel() * self.dtype.itemsize
-        return part.to(self.device, self.dtype)
+    def for_experts(self) -> "LayerContext[Shape]":
+        return replace(self, device=self.experts_device or self.device)
+
+    def tensor(
+        self, name: str, shape: Sequence[int], *ranges: range, dtype: torch.dtype | None = None
+    ) -> Tensor:
+        return self.keep(self.checkpoint.tensor(name, shape, *ranges).to(dtype or self.dtype))
+
+    def keep(self, tensor: Tensor) -> Tensor:
+        self.device.weight_bytes += tensor.nbytes
+        return tensor.to(self.device.where)
+
+    def pack(self, *parts: Matrix) -> Packed:
+        typed = (
+            part.apply(lambda data: data.to(self.dtype)) if part.format == PLAIN else part for part in parts
+        )
+        return self.kernels.pack([part.apply(self.keep) for part in typed])
 
     def own_layers(self) -> Iterator[int]:
         """The numbers of this stage's layers, with progress reported as each is loaded."""

@@ -1,21 +1,52 @@
-"""The gated feed-forward block."""
+"""The gated feed-forward layer, split by its inner width."""
 
 from torch import Tensor
 
+from worker.engine.batch import Batch
+from worker.engine.kernels.operands import Activation
 from worker.engine.layers.context import LayerContext
-from worker.engine.layers.linear import Projection, SplitByInput, split_by_output
-from worker.engine.layers.norm import RmsNorm
+from worker.engine.layers.linear import Projection, SplitByInput, SplitByOutput
+from worker.engine.layers.norm import Block, RmsNorm
+from worker.spec.shapes import ModelShape
+
+SWIGLU = Activation()
+# Of the gate, its partner, and the way back.
+LONG_NAMES, SHORT_NAMES = ("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")
 
 
 class GatedMlp:
-    def __init__(self, context: LayerContext, name: str, norm: RmsNorm) -> None:
-        shape, own = context.shape, context.shard.intermediate
-        parts = [
-            Projection(f"{name}.{part}", shape.intermediate_size, own) for part in ("gate_proj", "up_proj")
-        ]
-        self._kernels = context.kernels
-        self._gate_and_up = split_by_output(context, norm, parts, shape.mlp_bias)
-        self._down = SplitByInput(context, f"{name}.down_proj", shape.intermediate_size, own, shape.mlp_bias)
+    def __init__(
+        self,
+        context: LayerContext[ModelShape],
+        name: str,
+        inner: int | None = None,
+        activation: Activation = SWIGLU,
+        parts: tuple[str, str, str] = LONG_NAMES,
+    ) -> None:
+        shape, inner = context.shape, inner or context.shape.intermediate_size
+        *entries, down = (f"{name}.{part}" for part in parts)
+        own = context.shard.share(inner, context.checkpoint.block_columns(down))
+        self._kernels, self._activation = context.kernels, activation
+        self._gate_and_up = SplitByOutput(
+            context,
+            shape.hidden_size,
+            *(Projection(each, inner, own) for each in entries),
+            bias=shape.mlp_bias,
+        )
+        self._down = SplitByInput(context, down, inner, own, shape.mlp_bias)
 
-    def __call__(self, x: Tensor, residual: Tensor) -> Tensor:
-        return self._down.complete(self._kernels.mlp_block(x, residual, self._gate_and_up, self._down.packed))
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        return self._down.complete(self.own_part(x))
+
+    def own_part(self, x: Tensor) -> Tensor:
+        """Still to be summed over the ranks."""
+        return self._down.own_product(self._kernels.activate(self._gate_and_up(x), self._activation))
+
+    def after(self, norm: RmsNorm) -> Block:
+        assert self._activation == SWIGLU
+        inlet = norm.before(self._gate_and_up.packed, self._gate_and_up.bias)
+
+        def block(x: Tensor, residual: Tensor, batch: Batch) -> Tensor:
+            return self._down.complete(self._kernels.mlp_block(x, residual, inlet, self._down.packed))
+
+        return block

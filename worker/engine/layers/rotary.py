@@ -6,26 +6,57 @@ import torch
 from torch import Tensor
 
 from worker.engine.layers.context import LayerContext
-from worker.spec.model import Rope
+from worker.spec.shapes import ModelShape, Rope
+
+# GGUF stores Llama 3's scaling as a divisor for each frequency.
+STORED_DIVISORS = "rope_freqs.weight"
 
 
 class Rotary:
-    def __init__(self, context: LayerContext) -> None:
-        self._frequencies = _frequencies(context.shape.rope, context.shape.head_dim).to(context.device)
+    def __init__(self, context: LayerContext[ModelShape], rope: Rope, width: int, gain: float = 1) -> None:
+        frequencies = _frequencies(rope, width)
+        if STORED_DIVISORS in context.checkpoint:
+            frequencies /= context.checkpoint.tensor(STORED_DIVISORS, (width // 2,))
+        self._frequencies = frequencies.to(context.device.where)
+        self._amplitude = rope.amplitude * gain
+        self._last: tuple[Tensor, Tensor] | None = None
 
     def __call__(self, positions: Tensor) -> Tensor:
-        """The float32 cosines, then sines, of each position: [tokens, head_dim]."""
-        angles = positions[:, None] * self._frequencies
-        return torch.cat([angles.cos(), angles.sin()], dim=-1)
+        """The float32 cosines, then sines, of each position: [tokens, width]. A step's layers share them."""
+        if not self._last or self._last[0] is not positions:
+            angles = positions[:, None] * self._frequencies
+            self._last = positions, torch.cat([angles.cos(), angles.sin()], dim=-1) * self._amplitude
+        return self._last[1]
+
+    def turn_pairs(self, heads: Tensor, positions: Tensor, backwards: bool = False) -> Tensor:
+        """DeepSeek's way: neighbours are paired, and only the end of each of [tokens, heads, width] turns."""
+        cos, sin = self(positions)[:, None].chunk(2, dim=-1)
+        sin, width = -sin if backwards else sin, 2 * len(self._frequencies)
+        even, odd = heads[..., -width:].float().unflatten(-1, (-1, 2)).unbind(-1)
+        turned = torch.stack([even * cos - odd * sin, odd * cos + even * sin], dim=-1).flatten(-2)
+        return torch.cat([heads[..., :-width], turned.to(heads.dtype)], dim=-1)
 
 
-def _frequencies(rope: Rope, head_dim: int) -> Tensor:
-    plain: Tensor = 1.0 / rope.rope_theta ** (torch.arange(0, head_dim, 2).float() / head_dim)
-    if rope.rope_type == "linear":
-        return plain / rope.factor
+def _frequencies(rope: Rope, width: int) -> Tensor:
+    """Scaling stretches the slow waves, keeps the fast ones, and blends those between."""
+    plain: Tensor = 1.0 / rope.rope_theta ** (torch.arange(0, width, 2).float() / width)
+    if rope.rope_type == "default":
+        return plain
+    kept = torch.zeros_like(plain)
     if rope.rope_type == "llama3":
-        # Slow waves are stretched, fast ones are kept, and those between are blended.
         turns = plain * rope.original_max_position_embeddings / (2 * math.pi)
-        kept = ((turns - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor)).clamp(0, 1)
-        return torch.lerp(plain / rope.factor, plain, kept)
-    return plain
+        kept = (turns - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor)
+    elif rope.rope_type == "yarn":
+        fast, slow = (_wave_with(turns, rope, width) for turns in (rope.beta_fast, rope.beta_slow))
+        if rope.truncate:
+            fast, slow = math.floor(fast), math.ceil(slow)
+        fast, slow = max(fast, 0), min(slow, width - 1)
+        kept = 1 - (torch.arange(len(plain)) - fast) / (slow - fast or 1e-3)
+    return torch.lerp(plain / rope.factor, plain, kept.clamp(0, 1))
+
+
+def _wave_with(turns: float, rope: Rope, width: int) -> float:
+    """The index of the wave that turns so often within the original context."""
+    return (
+        width / 2 * math.log(rope.original_max_position_embeddings / (2 * math.pi * turns), rope.rope_theta)
+    )

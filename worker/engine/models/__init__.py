@@ -1,24 +1,34 @@
 """One file per model family, with no rank or collective in it."""
 
-from collections.abc import Callable, Mapping
-from typing import Protocol
-
-from torch import Tensor
+from collections.abc import Callable
+from typing import Any, Protocol
 
 from worker.engine.batch import Batch, NamedTensors
-from worker.engine.layers.cache import PagedKeysAndValues
 from worker.engine.layers.context import LayerContext
-from worker.engine.models.llama import Llama
+from worker.engine.models.deepseek_v3 import deepseek_v3
+from worker.engine.models.deepseek_v4 import DeepseekV4
+from worker.engine.models.gpt_oss import gpt_oss
+from worker.engine.models.granite import granite_moe
+from worker.engine.models.kimi_k3 import KimiK3
+from worker.engine.models.llama import llama
+from worker.engine.models.qwen import qwen2, qwen3, qwen3_moe
 
 
 class Model(Protocol):
-    """One pipeline stage: the whole model with parts absent, and layers under their own numbers."""
+    """One pipeline stage: the whole model with parts absent."""
 
-    @property
-    def cache_kinds(self) -> Mapping[int, PagedKeysAndValues]: ...
-
-    def forward(self, batch: Batch, caches: Mapping[int, Tensor], inputs: NamedTensors) -> NamedTensors:
+    def forward(self, batch: Batch, inputs: NamedTensors) -> NamedTensors:
         """Takes what the stage before returned. The last stage returns `logits`."""
 
 
-FAMILIES: dict[str, Callable[[LayerContext], Model]] = {"llama": Llama}
+FAMILIES: dict[str, Callable[[LayerContext[Any]], Model]] = {
+    "llama": llama,
+    "qwen2": qwen2,
+    "qwen3": qwen3,
+    "qwen3_moe": qwen3_moe,
+    "granitemoe": granite_moe,
+    "gpt_oss": gpt_oss,
+    "deepseek_v3": deepseek_v3,
+    "deepseek_v4": DeepseekV4,
+    "kimi_k3": KimiK3,
+}

@@ -28,6 +28,10 @@ class TensorGroup:
         """On the first rank, every rank's `share` of `width` columns, joined. Elsewhere, of no use."""
         return x
 
+    def swap(self, parts: Tensor) -> Tensor:
+        """In each run of `len(parts)` ranks, every one hands every one a part. Returns those received."""
+        return parts
+
 
 class NcclGroup(TensorGroup):
     """Ranks with a GPU each."""
@@ -43,6 +47,9 @@ class NcclGroup(TensorGroup):
         with _peers_alive():
             dist.all_gather(parts, F.pad(x, (0, max(widths) - x.shape[1])))
         return torch.cat([part[:, :own] for part, own in zip(parts, widths, strict=True)], dim=1)
+
+    def swap(self, parts: Tensor) -> Tensor:
+        return _all_to_all(parts)
 
 
 class HostGroup(TensorGroup):
@@ -84,6 +91,20 @@ class HostGroup(TensorGroup):
         self._answer(b"")
         return torch.cat([x, *others], dim=1)
 
+    def swap(self, parts: Tensor) -> Tensor:
+        if parts.nbytes > LARGEST_ZEROMQ_BYTES:
+            return _all_to_all(parts.to("cpu", torch.float32)).to(parts)
+        if self._index > 0:
+            self._socket.send(to_frame(parts))
+            return from_frame(self._socket.recv(), parts.dtype, parts.shape).to(parts.device)
+        sent = torch.stack(
+            [parts.cpu(), *(from_frame(frame, parts.dtype, parts.shape) for frame in self._collect())]
+        )
+        received = torch.unflatten(sent, 0, (-1, len(parts))).transpose(1, 2).flatten(0, 1)
+        for index in range(1, self._size):
+            self._socket.send_multipart([self.identity(index), to_frame(received[index])])
+        return received[0].to(parts.device)
+
     def _collect(self) -> list[bytes]:
         frames = {}
         for _ in range(1, self._size):
@@ -94,6 +115,16 @@ class HostGroup(TensorGroup):
     def _answer(self, frame: bytes | memoryview) -> None:
         for index in range(1, self._size):
             self._socket.send_multipart([self.identity(index), frame])
+
+
+def _all_to_all(parts: Tensor) -> Tensor:
+    """Among all ranks, with nothing for those of other runs, which spares a process group for each run."""
+    run = dist.get_rank() // len(parts)
+    counts = [int(rank // len(parts) == run) for rank in range(dist.get_world_size())]
+    received = parts.new_empty(parts.shape)
+    with _peers_alive():
+        dist.all_to_all_single(received, parts.contiguous(), counts, counts)
+    return received
 
 
 @contextmanager

@@ -21,14 +21,21 @@ class Resources:
     sharers: int  # ranks on the device
     processor: str  # the same for ranks that must take turns
 
+    @property
+    def is_unified(self) -> bool:
+        return self.device.type == "cuda" and bool(
+            torch.cuda.get_device_properties(self.device).is_integrated
+        )
+
     def cache_bytes(self, weight_bytes: int) -> int:
         """A GPU's cache is allocated at once, so it must also fit in what other programs have left."""
         room = self.memory_bytes - weight_bytes
         if self.device.type == "cuda":
             # On unified memory, CUDA counts the page cache as used.
-            is_unified = torch.cuda.get_device_properties(self.device).is_integrated
             free = (
-                psutil.virtual_memory().available if is_unified else torch.cuda.mem_get_info(self.device)[0]
+                psutil.virtual_memory().available
+                if self.is_unified
+                else torch.cuda.mem_get_info(self.device)[0]
             )
             room = min(room, free // self.sharers - ACTIVATION_BYTES)
         return max(0, room)

@@ -3,11 +3,7 @@
 from collections import Counter, OrderedDict
 from collections.abc import Iterable
 
-from worker.engine.messages import PAGE_TOKENS
-
-
-def pages_for(num_tokens: int) -> int:
-    return -(-num_tokens // PAGE_TOKENS)
+from worker.engine.messages import Track
 
 
 class PagePool:
@@ -15,8 +11,9 @@ class PagePool:
     again. Any number of requests may hold it. Once none does it is idle: free, but still there to be found.
     """
 
-    def __init__(self, num_pages: int, spare_pages: int) -> None:
+    def __init__(self, track: Track, num_pages: int, spare_pages: int) -> None:
         """A CPU commits a page's memory at its first use. Past `spare_pages`, idle pages go before that."""
+        self.track = track
         self.num_pages = num_pages
         self._spare_pages = min(spare_pages, num_pages)
         self._holders: Counter[int] = Counter()
@@ -56,11 +53,14 @@ class PagePool:
         self._holders.update(pages)
         return pages
 
+    def has(self, key: bytes) -> bool:
+        return key in self._page_of
+
     def publish(self, page: int, key: bytes) -> None:
         if key not in self._page_of:
             self._page_of[key], self._key_of[page] = page, key
 
-    def give_back(self, pages: list[int]) -> None:
+    def give_back(self, pages: list[int], is_worth_keeping: bool = True) -> None:
         """The last page is the first to be forgotten, since it is of no use without those before it."""
         for page in reversed(pages):
             self._holders[page] -= 1
@@ -68,6 +68,7 @@ class PagePool:
                 del self._holders[page]
                 if page in self._key_of:
                     self._idle[page] = None
+                    self._idle.move_to_end(page, last=is_worth_keeping)
                 else:
                     self._blank.append(page)
 

@@ -2,10 +2,11 @@
 
 import hashlib
 from array import array
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
-from worker.engine.messages import PAGE_TOKENS, Sampling, Steering, Token
+from worker.engine.messages import PAGE_TOKENS, Sampling, Steering, Token, Track
 
 FinishReason = Literal["stop", "length", "cancelled"]
 
@@ -47,6 +48,8 @@ class Request:
 
     tokens: list[int] = field(init=False)
     pages: list[int] = field(init=False, default_factory=list)
+    trails: defaultdict[Track, dict[int, int]] = field(init=False, default_factory=lambda: defaultdict(dict))
+    fork: int = field(init=False, default=0)  # where it was last seen to part from another request
     num_scheduled: int = field(init=False, default=0)
     num_reused: int = field(init=False, default=0)
     was_preempted: bool = field(init=False, default=False)
@@ -71,11 +74,13 @@ class Request:
     def is_decoding(self) -> bool:
         return self.num_generated > 0 and self.num_unscheduled <= 1
 
-    def key_of_page(self, index: int) -> bytes:
-        for known in range(len(self._keys) - 1, index + 1):
+    def key_of_page(self, track: Track, index: int) -> bytes:
+        """Stands for all tokens up to the page's end."""
+        count = (index + 1) * track.page_tokens // PAGE_TOKENS
+        for known in range(len(self._keys) - 1, count):
             tokens = array("i", self.tokens[known * PAGE_TOKENS : (known + 1) * PAGE_TOKENS])
             self._keys.append(_digest(self._keys[-1] + tokens.tobytes()))
-        return self._keys[index + 1]
+        return self._keys[count]
 
     def steering(self) -> Steering | None:
         is_too_short = self.num_generated < self.min_tokens

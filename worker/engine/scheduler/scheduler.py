@@ -11,8 +11,8 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from worker.engine.messages import PAGE_TOKENS, Chunk, Sampled, Step, Token
-from worker.engine.scheduler.pages import PagePool, pages_for
+from worker.engine.messages import Chunk, Sampled, Step, Token
+from worker.engine.scheduler.cache import CacheManager
 from worker.engine.scheduler.request import Request
 
 STEPS_FOR_A_BACKLOG = 8
@@ -36,8 +36,8 @@ class Totals:
 
 
 class Scheduler:
-    def __init__(self, pool: PagePool, limits: Limits) -> None:
-        self.pool = pool
+    def __init__(self, cache: CacheManager, limits: Limits) -> None:
+        self.cache = cache
         self.limits = limits
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
@@ -47,15 +47,18 @@ class Scheduler:
 
     @property
     def capacity_tokens(self) -> int:
-        return self.pool.num_pages * PAGE_TOKENS
+        return self.cache.main.num_pages * self.cache.page_tokens
 
     @property
     def used_tokens(self) -> int:
-        return sum(request.num_scheduled for request in self.running) - self.pool.num_saved * PAGE_TOKENS
+        return (
+            sum(request.num_scheduled for request in self.running)
+            - self.cache.main.num_saved * self.cache.page_tokens
+        )
 
     @property
     def idle_tokens(self) -> int:
-        return self.pool.num_idle * PAGE_TOKENS
+        return self.cache.main.num_idle * self.cache.page_tokens
 
     def add(self, request: Request) -> None:
         assert request.prompt and len(request.prompt) + request.max_tokens <= self.capacity_tokens
@@ -75,6 +78,8 @@ class Scheduler:
         batch += self._prompt_chunks(self.limits.step_tokens - len(batch))
         if not batch:
             return None
+        for request, chunk in batch:
+            self.cache.settle(request, chunk.start)
         self._num_steps += 1
         self._in_flight[self._num_steps] = batch
         return Step(id=self._num_steps, chunks=[chunk for _, chunk in batch])
@@ -96,7 +101,9 @@ class Scheduler:
         """A step takes only its share of the streams, so that every stage has a step to work on."""
         streams = [request for request in self.running if request.is_decoding]
         share = min(math.ceil(len(streams) / self.limits.steps_in_flight), self.limits.step_tokens)
-        return [each for each in streams if each.num_unscheduled and not self._pages_lacking(each)][:share]
+        return [each for each in streams if each.num_unscheduled and not self.cache.pages_lacking(each)][
+            :share
+        ]
 
     def _prompt_chunks(self, budget: int) -> Iterator[tuple[Request, Chunk]]:
         prompts = [request for request in self.running if request.num_unscheduled and not request.is_decoding]
@@ -108,8 +115,8 @@ class Scheduler:
         for request in prompts:
             if budget <= 0:
                 return
-            self._count_reuse(request, self._skip_published(request))
-            count = min(request.num_unscheduled, budget)
+            self._count_reuse(request, self.cache.skip_published(request))
+            count = self.cache.chunk_length(request, budget)
             budget -= count
             yield request, self._take_chunk(request, count)
 
@@ -124,41 +131,29 @@ class Scheduler:
     def _grow_running(self) -> None:
         """Finds pages for new tokens, oldest request first, at the cost of the youngest."""
         for request in self.running:
-            while self._pages_lacking(request) > self.pool.num_free:
+            while self.cache.pages_lacking(request) > self.cache.main.num_free:
                 youngest = self.running[-1]
                 if not youngest.num_unscheduled:
                     return  # Its token is in flight; it can be preempted once that has arrived.
                 self._preempt(youngest)
                 if youngest is request:
                     return
-            if lacking := self._pages_lacking(request):
-                request.pages += self.pool.take(lacking)
+            self.cache.grow(request)
 
     def _admit(self) -> None:
         """In order of arrival. A page stays free for each running request, or it would soon preempt."""
-        if any(self._pages_lacking(request) for request in self.running):
+        if any(self.cache.pages_lacking(request) for request in self.running):
             return
         while self.waiting and len(self.running) < self.limits.max_requests:
             request = self.waiting[0]
-            skipped = self._skip_published(request)
-            if self._pages_lacking(request) + len(self.running) > self.pool.num_free:
-                self._release(request)
+            skipped = self.cache.skip_published(request)
+            if self.cache.pages_lacking(request) + len(self.running) > self.cache.main.num_free:
+                self.cache.release(request)
                 return
             self._count_reuse(request, skipped)
-            request.pages += self.pool.take(self._pages_lacking(request))
+            self.cache.grow(request)
             request.admitted_at = request.admitted_at or time.monotonic()
             self.running.append(self.waiting.popleft())
-
-    def _skip_published(self, request: Request) -> int:
-        """Moves past pages that have been computed already. The last token is left, for its logits."""
-        before = request.num_scheduled
-        first, end = before // PAGE_TOKENS, (len(request.tokens) - 1) // PAGE_TOKENS
-        if found := self.pool.take_published(map(request.key_of_page, range(first, end))):
-            replaced = slice(first, first + len(found))
-            self.pool.give_back(request.pages[replaced])
-            request.pages[replaced] = found
-            request.num_scheduled = replaced.stop * PAGE_TOKENS
-        return request.num_scheduled - before
 
     def _count_reuse(self, request: Request, num_tokens: int) -> None:
         if not request.was_preempted:  # What it then finds is its own work.
@@ -167,16 +162,15 @@ class Scheduler:
 
     def _take_chunk(self, request: Request, count: int) -> Chunk:
         start = request.num_scheduled
-        end = request.num_scheduled = start + count
-        for index in range(start // PAGE_TOKENS, end // PAGE_TOKENS):
-            self.pool.publish(request.pages[index], request.key_of_page(index))
-        tokens, pages = request.tokens[start:end], request.pages[: pages_for(end)]
+        pages, trails = self.cache.extend(request, count)
+        tokens = request.tokens[start : start + count]
         if request.num_unscheduled:
-            return Chunk(tokens=tokens, start=start, pages=pages, num_logits=0)
+            return Chunk(tokens=tokens, start=start, pages=pages, trails=trails, num_logits=0)
         return Chunk(
             tokens=tokens,
             start=start,
             pages=pages,
+            trails=trails,
             num_logits=1,
             sampling=request.sampling,
             steering=request.steering(),
@@ -190,12 +184,4 @@ class Scheduler:
 
     def _remove(self, request: Request) -> None:
         (self.running if request in self.running else self.waiting).remove(request)
-        self._release(request)
-
-    def _release(self, request: Request) -> None:
-        self.pool.give_back(request.pages)
-        request.pages, request.num_scheduled = [], 0
-
-    @staticmethod
-    def _pages_lacking(request: Request) -> int:
-        return pages_for(len(request.tokens)) - len(request.pages)
+        self.cache.release(request)

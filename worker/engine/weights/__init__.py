@@ -1,1 +1,1 @@
-"""Checkpoint readers."""
+"""Checkpoint readers, and the formats in which weights stay packed."""

@@ -1,47 +1,48 @@
-"""Reads slices of a safetensors checkpoint."""
+"""Where the tensors of a safetensors checkpoint are."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import math
 from pathlib import Path
-from typing import Any
 
-from safetensors import SafetensorError, safe_open
-from torch import Tensor
+import torch
 
+from worker.engine.weights.stored import Stored, damaged
 from worker.errors import InputError
-from worker.spec.checkpoint import weight_files
+from worker.spec.checkpoint import INDEX, read_json, read_safetensors_header, weight_files
+
+DTYPES = {
+    "F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16,
+    "I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8, "U8": torch.uint8,
+    "BOOL": torch.bool, "F8_E4M3": torch.float8_e4m3fn, "F8_E8M0": torch.uint8,
+}  # fmt: skip
 
 
-class Checkpoint:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._paths: dict[str, Path] = {}
-        for name in weight_files(folder):
-            with _opened(folder / name) as file:
-                self._paths |= dict.fromkeys(file.keys(), folder / name)
-
-    def read(self, name: str, shape: tuple[int, ...], *ranges: range) -> Tensor:
-        """The part of a tensor that `ranges` select, one for each leading dimension."""
-        if name not in self._paths:
-            raise InputError(f"the checkpoint in {self._folder} has no tensor {name}")
-        # Opened for each tensor, so that the pages that were mapped do not pile up in this process.
-        with _opened(self._paths[name]) as file:
-            stored = file.get_slice(name)
-            if tuple(stored.get_shape()) != shape:
-                raise InputError(
-                    f"{name} in {self._paths[name]} has shape {stored.get_shape()}, "
-                    f"but config.json implies {list(shape)}"
-                )
-            part: Tensor = stored[tuple(slice(own.start, own.stop) for own in ranges or [range(shape[0])])]
-        return part
+def safetensors_in(folder: Path) -> dict[str, Stored]:
+    shards = {name: _tensors_of(folder / name) for name in weight_files(folder)}
+    if not (folder / INDEX).exists():
+        return shards.popitem()[1]
+    places = read_json(folder / INDEX).get("weight_map", {})
+    for name, shard in places.items():
+        if name not in shards[shard]:
+            raise InputError(
+                f"{folder / shard} lacks {name}, so it is not the shard that the index means",
+                "delete it and fetch it again",
+            )
+    return {name: shards[shard][name] for name, shard in places.items()}
 
 
-@contextmanager
-def _opened(path: Path) -> Iterator[Any]:
+def _tensors_of(path: Path) -> dict[str, Stored]:
+    tensors = {}
     try:
-        with safe_open(path, framework="pt") as file:
-            yield file
-    except (SafetensorError, OSError) as error:
-        raise InputError(
-            f"{path} is damaged or incomplete ({error}); delete it and fetch it again"
-        ) from error
+        entries, data_start = read_safetensors_header(path)
+        for name, entry in entries.items():
+            if entry["dtype"] not in DTYPES:
+                raise InputError(
+                    f"{name} in {path} is {entry['dtype']}, which the built-in engine cannot read"
+                )
+            (start, end), dtype = entry["data_offsets"], DTYPES[entry["dtype"]]
+            if end - start != math.prod(entry["shape"]) * dtype.itemsize:
+                raise ValueError(f"the size of {name} contradicts its shape")
+            tensors[name] = Stored(name, path, data_start + start, dtype, tuple(entry["shape"]))
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        raise damaged(path, error) from error
+    return tensors

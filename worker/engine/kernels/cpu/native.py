@@ -1,7 +1,7 @@
 """The kernel interface over the compiled library. Tensors are contiguous and bfloat16; a cache may be FP8."""
 
 import ctypes
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -9,9 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from worker.engine.batch import Batch
+from worker.engine.batch import Paging
 from worker.engine.kernels.cpu.arena import HugePageArena
-from worker.engine.kernels.reference import Inlet, Kernels
+from worker.engine.kernels.operands import Activation, Inlet, Packed
+from worker.engine.kernels.reference import Kernels
+from worker.engine.weights.matrix import PLAIN, Matrix
 
 # Past this many tokens, torch's blocked kernels overtake the ones written for decoding.
 FEW_ROWS = 16
@@ -52,22 +54,30 @@ class NativeKernels(Kernels):
             _has_bfloat16_products() if torch_multiplies_bfloat16 is None else torch_multiplies_bfloat16
         )
 
-    def pack(self, parts: list[Tensor]) -> Tensor:
-        return torch.cat(
-            parts, out=self._arena.matrix(sum(map(len, parts)), parts[0].shape[1], torch.bfloat16)
-        )
+    def pack(self, parts: Sequence[Matrix]) -> Packed:
+        if not _are_plain(parts):
+            return super().pack(parts)
+        *stack, _, width = parts[0].shape
+        rows = sum(part.data.numel() for part in parts) // width
+        joined = self._arena.matrix(rows, width, torch.bfloat16).view(*stack, -1, width)
+        return Packed((Matrix(torch.cat([part.data for part in parts], dim=-2, out=joined)),))
 
-    def linear(self, x: Tensor, packed: Tensor) -> Tensor:
+    def linear(self, x: Tensor, packed: Packed) -> Tensor:
+        if not _are_plain(packed.parts):
+            return super().linear(x, packed)
+        x, weights = x.contiguous(), _weights(packed)
         rows, width = x.shape
         if rows > self._few_rows and self._torch_is_fast:
-            return F.linear(x, packed)
-        outputs = packed.shape[0]
+            return F.linear(x, weights)
+        outputs = weights.shape[0]
         out = x.new_empty(rows, outputs)
-        if not self._library.linear(*_pointers(out, x, packed), rows, outputs, width):
+        if not self._library.linear(*_pointers(out, x, weights), rows, outputs, width):
             raise MemoryError
         return out
 
-    def swiglu(self, gate_and_up: Tensor) -> Tensor:
+    def activate(self, gate_and_up: Tensor, how: Activation) -> Tensor:
+        if how != Activation():
+            return super().activate(gate_and_up, how)
         rows, both = gate_and_up.shape
         out = gate_and_up.new_empty(rows, both // 2)
         self._library.swiglu(*_pointers(out, gate_and_up), rows, both // 2)
@@ -78,38 +88,42 @@ class NativeKernels(Kernels):
         self._library.add_norm(*_pointers(out, x, residual, weight), *x.shape, eps)
         return out
 
-    def rotate_and_cache(self, qkv: Tensor, rotation: Tensor, cache: Tensor, batch: Batch) -> Tensor:
+    def rotate_and_cache(self, qkv: Tensor, rotation: Tensor, cache: Tensor, paging: Paging) -> Tensor:
         rows, width = qkv.shape
+        if len(paging.writers) < rows:
+            return super().rotate_and_cache(qkv, rotation, cache, paging)
         _, _, num_kv_heads, _, head_dim = cache.shape
         num_heads = width // head_dim - 2 * num_kv_heads
         queries = qkv.new_empty(rows, num_heads, head_dim)
         pointers = (*_pointers(queries, qkv, rotation), *_cache_arguments(cache))
         self._library.rotate_and_cache(
-            *pointers, batch.slots.data_ptr(), rows, num_heads, num_kv_heads, head_dim
+            *pointers, paging.slots.data_ptr(), rows, num_heads, num_kv_heads, head_dim
         )
         return queries
 
-    def attend(self, queries: Tensor, cache: Tensor, batch: Batch) -> Tensor:
-        if _has_few_rows_each(batch):
-            return self._attend_paged(queries, cache, batch.page_table, batch.owners, batch.positions)
+    def attend(self, queries: Tensor, cache: Tensor, paging: Paging) -> Tensor:
+        if _has_few_rows_each(paging):
+            return self._attend_paged(queries, cache, paging.page_table, paging.owners, paging.positions)
         for_torch = queries if self._torch_is_fast else queries.float()
         parts = []
-        for index, span in enumerate(batch.spans):
+        for index, span in enumerate(paging.spans):
             if span.count > FEW_ROWS:
-                parts.append(self.attend_one(for_torch, cache, batch, index).to(queries.dtype))
+                parts.append(self.attend_one(for_torch, cache, paging, index).to(queries.dtype))
             else:
-                owners, positions = batch.owners[span.rows], batch.positions[span.rows]
+                owners, positions = paging.owners[span.rows], paging.positions[span.rows]
                 parts.append(
-                    self._attend_paged(queries[span.rows], cache, batch.page_table, owners, positions)
+                    self._attend_paged(queries[span.rows], cache, paging.page_table, owners, positions)
                 )
         return torch.cat(parts)
 
-    def mlp_block(self, x: Tensor, residual: Tensor, gate_and_up: Inlet, down: Tensor) -> Tensor:
-        if not self._fits_one_call(x, gate_and_up):
+    def mlp_block(self, x: Tensor, residual: Tensor, gate_and_up: Inlet, down: Packed) -> Tensor:
+        if not self._fits_one_call(x, gate_and_up, down):
             return super().mlp_block(x, residual, gate_and_up, down)
         out = torch.empty_like(x)
-        tensors = _pointers(out, x, residual, gate_and_up.norm_weight, gate_and_up.packed, down)
-        if not self._library.mlp_block(*tensors, *x.shape, down.shape[1], gate_and_up.eps):
+        tensors = _pointers(
+            out, x, residual, gate_and_up.norm_weight, _weights(gate_and_up.packed), _weights(down)
+        )
+        if not self._library.mlp_block(*tensors, *x.shape, _weights(down).shape[1], gate_and_up.eps):
             raise MemoryError
         return out
 
@@ -118,24 +132,34 @@ class NativeKernels(Kernels):
         x: Tensor,
         residual: Tensor,
         qkv: Inlet,
-        output: Tensor,
+        output: Packed,
         rotation: Tensor,
         cache: Tensor,
-        batch: Batch,
+        paging: Paging,
     ) -> Tensor:
-        if not (self._fits_one_call(x, qkv) and _has_few_rows_each(batch)):
-            return super().attention_block(x, residual, qkv, output, rotation, cache, batch)
+        if not (self._fits_one_call(x, qkv, output) and _has_few_rows_each(paging)):
+            return super().attention_block(x, residual, qkv, output, rotation, cache, paging)
         _, _, num_kv_heads, _, head_dim = cache.shape
         out = torch.empty_like(x)
-        tensors = _pointers(out, x, residual, qkv.norm_weight, qkv.packed, output, rotation)
-        indices = _pointers(batch.slots, batch.page_table, batch.owners, batch.positions)
-        sizes = (batch.page_table.shape[1], *x.shape, output.shape[1] // head_dim, num_kv_heads, head_dim)
+        tensors = _pointers(
+            out, x, residual, qkv.norm_weight, _weights(qkv.packed), _weights(output), rotation
+        )
+        indices = _pointers(paging.slots, paging.page_table, paging.owners, paging.positions)
+        sizes = (
+            paging.page_table.shape[1],
+            *x.shape,
+            _weights(output).shape[1] // head_dim,
+            num_kv_heads,
+            head_dim,
+        )
         if not self._library.attention_block(*tensors, *_cache_arguments(cache), *indices, *sizes, qkv.eps):
             raise MemoryError
         return out
 
-    def _fits_one_call(self, x: Tensor, inlet: Inlet) -> bool:
-        rows, outputs = x.shape[0], inlet.packed.shape[0]
+    def _fits_one_call(self, x: Tensor, inlet: Inlet, outlet: Packed) -> bool:
+        if not _are_plain([*inlet.packed.parts, *outlet.parts]):
+            return False
+        rows, outputs = x.shape[0], _weights(inlet.packed).shape[0]
         return inlet.bias is None and rows <= self._few_rows and rows * outputs <= MOST_STACK_VALUES
 
     def _attend_paged(
@@ -149,8 +173,16 @@ class NativeKernels(Kernels):
         return out
 
 
-def _has_few_rows_each(batch: Batch) -> bool:
-    return all(span.count <= FEW_ROWS for span in batch.spans)
+def _are_plain(parts: Sequence[Matrix]) -> bool:
+    return all(part.format == PLAIN for part in parts)
+
+
+def _weights(packed: Packed) -> Tensor:
+    return packed.parts[0].data
+
+
+def _has_few_rows_each(paging: Paging) -> bool:
+    return all(span.count <= FEW_ROWS for span in paging.spans)
 
 
 def _pointers(*tensors: Tensor) -> Iterator[int]:

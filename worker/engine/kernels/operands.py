@@ -1,0 +1,60 @@
+"""What kernels take besides tensors."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from torch import Tensor
+
+from worker.engine.weights.matrix import Matrix
+
+
+@dataclass(frozen=True)
+class Packed:
+    """Matrices with the same inputs, whose outputs are joined. Only its kernels look inside."""
+
+    parts: tuple[Matrix, ...]
+
+
+@dataclass(frozen=True)
+class Inlet:
+    """How a block reads the residual stream: an RMS norm, then a projection."""
+
+    norm_weight: Tensor
+    eps: float
+    packed: Packed
+    bias: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Activation:
+    """Of a gate g and its partner u. `Kernels.activate` has the formulas."""
+
+    kind: Literal["swiglu", "gpt-oss", "situ"] = "swiglu"
+    gate_limit: float = math.inf
+    up_limit: float = math.inf
+
+
+@dataclass(frozen=True)
+class Routing:
+    """How a token's logits choose its experts."""
+
+    count: int
+    scoring: Literal["softmax", "sigmoid", "sqrtsoftplus"] = "softmax"
+    is_normalised: bool = True
+    scale: float = 1.0
+    groups: int = 1
+    groups_kept: int = 1
+    preference: Tensor | None = None  # added to the scores for the choice, but not for the weights
+
+
+@dataclass(frozen=True)
+class Experts:
+    """A rank's routed experts, stacked. They are those of the model from number `first` on."""
+
+    gate_and_up: Packed
+    down: Packed
+    first: int
+    activation: Activation
+    gate_and_up_bias: Tensor | None = None
+    down_bias: Tensor | None = None

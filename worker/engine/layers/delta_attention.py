@@ -1,0 +1,72 @@
+"""Kimi's delta attention, split by head. It keeps a state of fixed size in place of a cache."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from worker.engine.batch import Batch
+from worker.engine.layers.context import LayerContext
+from worker.engine.layers.linear import Projection, SplitByInput, SplitByOutput, per_head
+from worker.spec.shapes import KimiShape
+
+UNIT_EPS = 1e-6
+
+
+class DeltaAttention:
+    def __init__(self, context: LayerContext[KimiShape], name: str) -> None:
+        delta = context.shape.linear_attn_config
+        heads, width, taps = delta.num_heads, delta.head_dim, delta.short_conv_kernel_size
+        own = context.shard.share(heads)
+        *wide, decays = (per_head(f"{name}.{part}_proj", heads, own, width) for part in (*"qkvg", "f_b"))
+        narrow = Projection(f"{name}.b_proj", heads, own), Projection(f"{name}.f_a_proj", width)
+
+        def exact(part: str, shape: tuple[int, ...], *ranges: range) -> Tensor:
+            return context.tensor(f"{name}.{part}", shape, *ranges, dtype=torch.float32)
+
+        self._inputs = SplitByOutput(context, context.shape.hidden_size, *wide, *narrow)
+        self._taps = torch.cat(
+            [exact(f"{part}_conv1d.weight", (heads * width, 1, taps), decays.rows) for part in "qkv"]
+        )
+        self._decays = SplitByOutput(context, width, decays)
+        self._decay_bias = exact("dt_bias", (heads * width,), decays.rows)
+        # It has a value for each head, but is stored with zeros up to a head's width.
+        self._decay_slopes = exact("A_log", (max(heads, width),), own).exp()[:, None]
+        self._output_gain = exact("o_norm.weight", (width,))
+        self._output = SplitByInput(context, f"{name}.o_proj", heads * width, decays.rows)
+        self._states = context.caches.of_state((len(own), width, width), torch.float32)
+        self._histories = context.caches.of_state((taps - 1, len(self._taps)), context.dtype)
+        self._kernels, self._eps = context.kernels, context.shape.rms_norm_eps
+        self._width, self._fastest_decay = width, -delta.gate_lower_bound
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        *qkv, gate, beta, low_rank = self._inputs.each(x)
+        inputs, beta = torch.cat(qkv, dim=1), beta.float().sigmoid()[..., None]
+        decay = (self._decays(low_rank) + self._decay_bias).unflatten(1, (-1, self._width))
+        decay = -self._fastest_decay * (self._decay_slopes * decay).sigmoid()
+
+        states, histories, outs = self._states.pages[0], self._histories.pages[0], []
+        for span, (before, after) in zip(
+            batch.spans, batch.state_pages(self._states.spacing.track), strict=True
+        ):
+            state, history = states[before], histories[before]
+            if span.count == span.context_len:
+                state, history = torch.zeros_like(state), torch.zeros_like(history)
+            recent = torch.cat([history, inputs[span.rows]])
+            rates = decay[span.rows].transpose(0, 1), beta[span.rows].transpose(0, 1)
+            out, states[after] = self._kernels.delta_rule(
+                *self._convolved(recent), *rates, state, self._fastest_decay
+            )
+            histories[after] = recent[span.count :]
+            outs.append(out.transpose(0, 1))
+        normed = self._kernels.norm(torch.cat(outs), self._output_gain, self._eps).flatten(1)
+        return self._output((normed * gate.float().sigmoid()).to(x.dtype))
+
+    def _convolved(self, recent: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Queries, keys and values, each as [heads, tokens, width]."""
+        mixed = F.silu((recent.float().unfold(0, self._taps.shape[-1], 1) * self._taps[:, 0]).sum(-1))
+        queries, keys, values = mixed.unflatten(1, (3, -1, self._width)).permute(1, 2, 0, 3)
+        return _unit(queries) * self._width**-0.5, _unit(keys), values
+
+
+def _unit(x: Tensor) -> Tensor:
+    return x * torch.rsqrt(x.square().sum(-1, keepdim=True) + UNIT_EPS)

@@ -1,0 +1,113 @@
+"""Mixtures of experts. Every rank routes every token, and runs the experts, or slices, that it holds."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from worker.engine.batch import Batch
+from worker.engine.kernels.operands import Experts, Routing
+from worker.engine.layers.context import LayerContext
+from worker.engine.layers.linear import SplitByInput
+from worker.engine.layers.mlp import GatedMlp
+from worker.engine.layers.norm import RmsNorm
+from worker.spec.shapes import KimiShape, MixtureShape
+
+
+class Router:
+    def __init__(
+        self,
+        context: LayerContext[MixtureShape],
+        name: str,
+        *,
+        has_bias: bool = False,
+        preference: str | None = None,
+        table: str | None = None,
+    ) -> None:
+        """`preference` names a bias for the choice alone, and `table` the experts of each token id."""
+        shape, count = context.shape, context.shape.num_experts
+
+        def per_expert(part: str) -> Tensor:
+            return context.tensor(f"{name}.{part}", (count,), dtype=torch.float32)
+
+        stored = context.checkpoint.matrix(name, (count, shape.hidden_size))
+        self._weight = context.keep(
+            stored.values(stored.data.dtype if stored.data.itemsize > 1 else torch.float32)
+        )
+        self._bias = per_expert("bias") if has_bias else None
+        self._table = None
+        if table:
+            size = (shape.vocab_size, shape.num_experts_per_tok)
+            self._table = context.tensor(f"{name}.{table}", size, dtype=torch.int32)
+        self._kernels = context.kernels
+        self._routing = Routing(
+            shape.num_experts_per_tok,
+            shape.scoring_func,
+            shape.norm_topk_prob,
+            shape.routed_scaling_factor,
+            shape.n_group,
+            shape.topk_group,
+            per_expert(preference) if preference else None,
+        )
+
+    def __call__(self, x: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        """In float32, since rounding would change which experts win."""
+        chosen = None if self._table is None else self._table[batch.token_ids].long()
+        return self._kernels.route(
+            F.linear(x.float(), self._weight.float(), self._bias), self._routing, chosen
+        )
+
+
+class Mixture:
+    def __init__(
+        self,
+        context: LayerContext[MixtureShape],
+        router: Router,
+        experts: Experts,
+        shared: GatedMlp | None = None,
+    ) -> None:
+        self._router, self._experts, self._shared = router, experts, shared
+        self._group, self._home = context.group, context.for_experts().device
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        own = self._routed(x, *self._router(x, batch))
+        return self._group.all_reduce(own.add_(self._shared.own_part(x)) if self._shared else own)
+
+    def _routed(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        """Tokens go to the experts' device, never weights to the tokens'."""
+        there = self._home.where
+        return self._home.kernels.experts(x.to(there), chosen.to(there), weights.to(there), self._experts).to(
+            x.device
+        )
+
+
+class LatentMixture(Mixture):
+    """Kimi K3's, whose routed experts work on a narrower vector."""
+
+    def __init__(
+        self,
+        context: LayerContext[KimiShape],
+        name: str,
+        router: Router,
+        experts: Experts,
+        shared: GatedMlp | None,
+    ) -> None:
+        super().__init__(context, router, experts, shared)
+        hidden, narrow = context.shape.hidden_size, context.shape.routed_expert_hidden_size
+        self._own_wide, self._own_narrow = wide, own = (
+            context.shard.share(hidden),
+            context.shard.share(narrow),
+        )
+        self._down = SplitByInput(context, f"{name}_down_proj", hidden, wide, num_outputs=narrow)
+        self._norm = RmsNorm(context, f"{name}_norm", narrow)
+        self._up = SplitByInput(context, f"{name}_up_proj", narrow, own)
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        latent = self._down(_columns(x, self._own_wide))
+        # The norm needs the whole sum.
+        routed = self._norm(self._group.all_reduce(self._routed(latent, *self._router(x, batch))))
+        own = self._up.own_product(_columns(routed, self._own_narrow))
+        return self._up.complete(own.add_(self._shared.own_part(x)) if self._shared else own)
+
+
+def _columns(x: Tensor, own: range) -> Tensor:
+    return x[:, own.start : own.stop]

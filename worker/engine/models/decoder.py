@@ -1,0 +1,57 @@
+"""What most families share: blocks that each read one residual stream, and add to it."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from worker.engine.batch import Batch, NamedTensors
+from worker.engine.layers.context import LayerContext
+from worker.engine.layers.mlp import GatedMlp
+from worker.engine.layers.norm import Block, RmsNorm
+from worker.engine.layers.vocabulary import Ends
+from worker.spec.shapes import ModelShape
+
+
+@dataclass(frozen=True)
+class Gains:
+    embedding: float = 1
+    block: float = 1
+    logits: float = 1
+
+
+class Decoder:
+    def __init__(
+        self,
+        context: LayerContext[ModelShape],
+        layer: Callable[[int], Iterable[Block]],
+        gains: Gains | None = None,
+    ) -> None:
+        self._ends = Ends(context, "model.embed_tokens", "model.norm", "lm_head")
+        self._blocks = [block for index in context.own_layers() for block in layer(index)]
+        self._gains = gains or Gains()
+
+    def forward(self, batch: Batch, inputs: NamedTensors) -> NamedTensors:
+        ends, gains = self._ends, self._gains
+        x = _times(ends.embed(batch.token_ids), gains.embedding) if ends.is_first else inputs["hidden"]
+        residual = torch.zeros_like(x)
+        for block in self._blocks:
+            x = _times(block(x, residual, batch), gains.block)
+        if ends.is_last:
+            return {
+                "logits": _times(ends.logits(x[batch.logit_rows], residual[batch.logit_rows]), gains.logits)
+            }
+        return {"hidden": x + residual}
+
+
+def second_norm(context: LayerContext[ModelShape], index: int) -> RmsNorm:
+    return RmsNorm(context, f"model.layers.{index}.post_attention_layernorm")
+
+
+def dense_block(context: LayerContext[ModelShape], index: int) -> Block:
+    return GatedMlp(context, f"model.layers.{index}.mlp").after(second_norm(context, index))
+
+
+def _times(x: Tensor, gain: float) -> Tensor:
+    return x if gain == 1 else x.mul_(gain)

@@ -1,0 +1,36 @@
+"""Granite MoE: Llama's attention, experts, and four constant factors."""
+
+from worker.engine.layers.attention import GroupedQueryAttention
+from worker.engine.layers.context import LayerContext
+from worker.engine.layers.expert_storage import in_halves, one_by_one
+from worker.engine.layers.mixture import Mixture, Router
+from worker.engine.layers.norm import Block
+from worker.engine.layers.rotary import Rotary
+from worker.engine.models.decoder import Decoder, Gains, second_norm
+from worker.spec.shapes import (
+    GraniteShape,
+)
+
+
+def granite_moe(context: LayerContext[GraniteShape]) -> Decoder:
+    shape = context.shape
+    # The rotation turns queries and keys alike, so the root of a factor there scales the scores for free.
+    gain = (shape.attention_multiplier * shape.head_dim**0.5) ** 0.5
+    rotary = Rotary(context, shape.rope, shape.head_dim, gain)
+
+    def layer(index: int) -> list[Block]:
+        mixture = second_norm(context, index).then(_mixture(context, f"model.layers.{index}"))
+        return [GroupedQueryAttention(context, index, rotary), mixture]
+
+    gains = Gains(shape.embedding_multiplier, shape.residual_multiplier, 1 / shape.logits_scaling)
+    return Decoder(context, layer, gains)
+
+
+def _mixture(context: LayerContext[GraniteShape], layer: str) -> Mixture:
+    if f"{layer}.mlp.gate.weight" in context.checkpoint:  # as in GGUF
+        return Mixture(
+            context, Router(context, f"{layer}.mlp.gate"), one_by_one(context, f"{layer}.mlp.experts")
+        )
+    name = f"{layer}.block_sparse_moe"
+    experts = in_halves(context, f"{name}.input_linear", f"{name}.output_linear")
+    return Mixture(context, Router(context, f"{name}.router.layer"), experts)

@@ -1,0 +1,85 @@
+"""Kimi K3's text model: delta and gated latent attention, latent experts, and attention residuals."""
+
+import torch
+from torch import Tensor
+
+from worker.engine.batch import Batch, NamedTensors
+from worker.engine.kernels.operands import Activation
+from worker.engine.layers.context import LayerContext
+from worker.engine.layers.delta_attention import DeltaAttention
+from worker.engine.layers.expert_storage import one_by_one
+from worker.engine.layers.latent_attention import LatentAttention
+from worker.engine.layers.mixture import LatentMixture, Router
+from worker.engine.layers.mlp import SHORT_NAMES, GatedMlp
+from worker.engine.layers.norm import RmsNorm, Sublayer
+from worker.engine.layers.residuals import BlockMixer
+from worker.engine.layers.vocabulary import Ends
+from worker.spec.shapes import (
+    KimiShape,
+)
+
+MODEL = "language_model.model"
+
+
+class KimiLayer:
+    def __init__(self, context: LayerContext[KimiShape], index: int) -> None:
+        name = f"{MODEL}.layers.{index}"
+        self._starts_a_block = index % context.shape.attn_res_block_size == 0
+        self._attention_mixer = BlockMixer(context, f"{name}.self_attention_res")
+        self._attention_norm = RmsNorm(context, f"{name}.input_layernorm")
+        self._attention = _attention(context, f"{name}.self_attn", index)
+        self._mlp_mixer = BlockMixer(context, f"{name}.mlp_res")
+        self._mlp_norm = RmsNorm(context, f"{name}.post_attention_layernorm")
+        self._mlp = _mlp(context, name, index)
+
+    def __call__(self, blocks: Tensor, running: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        """`blocks` are the sums of the finished blocks of layers, and `running` that of this one so far."""
+        attended = self._attention(self._attention_norm(self._attention_mixer(blocks, running)), batch)
+        if self._starts_a_block:
+            blocks, running = torch.cat([blocks, running[:, None]], dim=1), attended
+        else:
+            running = running + attended
+        return blocks, running + self._mlp(self._mlp_norm(self._mlp_mixer(blocks, running)), batch)
+
+
+class KimiK3:
+    def __init__(self, context: LayerContext[KimiShape]) -> None:
+        self._ends = Ends(context, f"{MODEL}.embed_tokens", f"{MODEL}.norm", "language_model.lm_head")
+        self._last_mixer = BlockMixer(context, f"{MODEL}.output_attn_res") if self._ends.is_last else None
+        self._layers = [KimiLayer(context, index) for index in context.own_layers()]
+
+    def forward(self, batch: Batch, inputs: NamedTensors) -> NamedTensors:
+        if self._ends.is_first:
+            running = self._ends.embed(batch.token_ids)
+            blocks = running.new_empty(len(running), 0, running.shape[1])
+        else:
+            blocks, running = inputs["blocks"], inputs["running"]
+        for layer in self._layers:
+            blocks, running = layer(blocks, running, batch)
+        if self._last_mixer:
+            return {
+                "logits": self._ends.logits(
+                    self._last_mixer(blocks[batch.logit_rows], running[batch.logit_rows])
+                )
+            }
+        return {"blocks": blocks, "running": running}
+
+
+def _attention(context: LayerContext[KimiShape], name: str, index: int) -> Sublayer:
+    if index + 1 in context.shape.linear_attn_config.kda_layers:
+        return DeltaAttention(context, name)
+    return LatentAttention(context, name, rotary=None)
+
+
+def _mlp(context: LayerContext[KimiShape], layer: str, index: int) -> Sublayer:
+    shape, name = context.shape, f"{layer}.block_sparse_moe"
+    situ = Activation("situ", shape.activation_situ_beta, shape.activation_situ_linear_beta)
+    if not shape.has_experts(index):
+        return GatedMlp(context, f"{layer}.mlp", activation=situ)
+    return LatentMixture(
+        context,
+        f"{name}.routed_expert",
+        Router(context, f"{name}.gate", preference="e_score_correction_bias"),
+        one_by_one(context, f"{name}.experts", SHORT_NAMES, situ, shape.routed_expert_hidden_size),
+        GatedMlp(context, f"{name}.shared_experts", shape.shared_inner, situ) if shape.shared_inner else None,
+    )

@@ -1,0 +1,48 @@
+"""Qwen2 and 2.5, whose attention has biases, and Qwen3, dense or not, which norms each head."""
+
+from worker.engine.layers.attention import GroupedQueryAttention
+from worker.engine.layers.context import LayerContext
+from worker.engine.layers.expert_storage import one_by_one
+from worker.engine.layers.mixture import Mixture, Router
+from worker.engine.layers.norm import Block
+from worker.engine.layers.rotary import Rotary
+from worker.engine.models.decoder import Decoder, dense_block, second_norm
+from worker.spec.shapes import (
+    MixtureShape,
+    ModelShape,
+)
+
+
+def qwen2(context: LayerContext[ModelShape]) -> Decoder:
+    rotary = Rotary(context, context.shape.rope, context.shape.head_dim)
+
+    def layer(index: int) -> list[Block]:
+        attention = GroupedQueryAttention(context, index, rotary, always_biases_inputs=True)
+        return [attention, dense_block(context, index)]
+
+    return Decoder(context, layer)
+
+
+def qwen3(context: LayerContext[ModelShape]) -> Decoder:
+    rotary = Rotary(context, context.shape.rope, context.shape.head_dim)
+
+    def layer(index: int) -> list[Block]:
+        return [GroupedQueryAttention(context, index, rotary, norms_heads=True), dense_block(context, index)]
+
+    return Decoder(context, layer)
+
+
+def qwen3_moe(context: LayerContext[MixtureShape]) -> Decoder:
+    rotary = Rotary(context, context.shape.rope, context.shape.head_dim)
+
+    def layer(index: int) -> list[Block]:
+        attention, name = (
+            GroupedQueryAttention(context, index, rotary, norms_heads=True),
+            f"model.layers.{index}.mlp",
+        )
+        if not context.shape.has_experts(index):
+            return [attention, dense_block(context, index)]
+        mixture = Mixture(context, Router(context, f"{name}.gate"), one_by_one(context, f"{name}.experts"))
+        return [attention, second_norm(context, index).then(mixture)]
+
+    return Decoder(context, layer)

@@ -1,0 +1,139 @@
+"""Which pages each request holds, on every track, and which it can take over from earlier ones.
+
+The whole context has pages on the main track. A window or a recurrent state has only a trail of them, which
+follows the request's last token. A request can start at any border of main pages where all are found.
+"""
+
+from collections.abc import Sequence
+
+from worker.engine.messages import Track, Trail
+from worker.engine.scheduler.pages import PagePool
+from worker.engine.scheduler.request import Request
+
+# Room for the trails of so many finished requests, even while the most are running.
+KEPT_TRAILS = 4
+
+
+def trail_pages(track: Track, main: Track, num_requests: int, step_tokens: int) -> int:
+    """So many that a running request never lacks one."""
+    if track.is_state:  # at the last border, now, and after the step
+        return 3 * num_requests + KEPT_TRAILS
+    each = track.pages_for((track.reach or 0) + main.page_tokens) + 1
+    return each * (num_requests + KEPT_TRAILS) + track.pages_for(step_tokens)
+
+
+class CacheManager:
+    def __init__(self, main: PagePool, trailing: Sequence[PagePool] = ()) -> None:
+        self.main, self.trailing = main, trailing
+        self.page_tokens = main.track.page_tokens
+
+    def pages_lacking(self, request: Request) -> int:
+        return self.main.track.pages_for(len(request.tokens)) - len(request.pages)
+
+    def grow(self, request: Request) -> None:
+        request.pages += self.main.take(self.pages_lacking(request))
+
+    def release(self, request: Request) -> None:
+        self.main.give_back(request.pages)
+        self._release_trails(request)
+        request.pages, request.num_scheduled = [], 0
+
+    def skip_published(self, request: Request) -> int:
+        """Moves past what is computed already, and returns how far. The last token is left, for logits."""
+        before = request.num_scheduled
+        first = found = before // self.page_tokens
+        while found < self._last_border(len(request.tokens)) and self._has(self.main, request, found):
+            found += 1
+        borders = (count * self.page_tokens for count in range(found, first, -1))
+        border = next((at for at in borders if self._has_trails(request, at)), before)
+        if found > first and border < found * self.page_tokens:
+            request.fork = found * self.page_tokens
+        if border > before:
+            replaced = range(first, border // self.page_tokens)
+            taken = self._take_published(self.main, request, replaced)
+            self.main.give_back(request.pages[first : replaced.stop])
+            request.pages[first : replaced.stop] = taken
+            self._release_trails(request, are_worth_keeping=False)
+            for pool in self.trailing:
+                needed = _within_reach(pool.track, border)
+                request.trails[pool.track] = dict(
+                    zip(needed, self._take_published(pool, request, needed), strict=True)
+                )
+            request.num_scheduled = border
+        return request.num_scheduled - before
+
+    def chunk_length(self, request: Request, most: int) -> int:
+        """A state can be reused only where a chunk has ended on a border, so chunks end there if they can."""
+        start = request.num_scheduled
+        end = min(start + most, len(request.tokens))
+        if any(pool.track.is_state for pool in self.trailing):
+            stops = [
+                *self._landmarks(request),
+                end if end == len(request.tokens) else end - end % self.page_tokens,
+            ]
+            end = min((stop for stop in stops if start < stop <= end), default=end)
+        return end - start
+
+    def extend(self, request: Request, count: int) -> tuple[list[int], list[Trail]]:
+        """Takes the next `count` tokens as scheduled, and returns the pages that they use."""
+        start = request.num_scheduled
+        end = request.num_scheduled = start + count
+        for index in range(start // self.page_tokens, end // self.page_tokens):
+            self.main.publish(request.pages[index], request.key_of_page(self.main.track, index))
+        trails = [self._lengthened(pool, request, start) for pool in self.trailing]
+        return request.pages[: self.main.track.pages_for(end)], trails
+
+    def settle(self, request: Request, start: int) -> None:
+        """Only once the step is whole, or another of its chunks could read a page early or overwrite one."""
+        end = request.num_scheduled
+        for pool in self.trailing:
+            track, trail = pool.track, request.trails[pool.track]
+            filled = range(start // track.page_tokens, end // track.page_tokens)
+            for index in _within_reach(track, end) if track.is_state else filled:
+                if index in filled:
+                    pool.publish(trail[index], request.key_of_page(track, index))
+            first_needed = _within_reach(track, end - end % self.page_tokens).start
+            for index in [index for index in trail if index < first_needed]:
+                is_at_landmark = any(index in _within_reach(track, at) for at in self._landmarks(request))
+                pool.give_back([trail.pop(index)], is_worth_keeping=is_at_landmark)
+
+    @staticmethod
+    def _lengthened(pool: PagePool, request: Request, start: int) -> Trail:
+        track, trail = pool.track, request.trails[pool.track]
+        first, last = _within_reach(track, start).start, (request.num_scheduled - 1) // track.page_tokens
+        used = [first if start else last, last] if track.is_state else list(range(first, last + 1))
+        for index in used:
+            if index not in trail:
+                [trail[index]] = pool.take(1)
+        return Trail(first=first, pages=[trail[index] for index in used])
+
+    def _landmarks(self, request: Request) -> tuple[int, int]:
+        """Where later requests are likely to start: after a shared prefix, and after this prompt."""
+        return request.fork, self._last_border(len(request.prompt)) * self.page_tokens
+
+    def _last_border(self, num_tokens: int) -> int:
+        return (num_tokens - 1) // self.page_tokens
+
+    def _has_trails(self, request: Request, border: int) -> bool:
+        return all(
+            self._has(pool, request, index)
+            for pool in self.trailing
+            for index in _within_reach(pool.track, border)
+        )
+
+    def _release_trails(self, request: Request, are_worth_keeping: bool = True) -> None:
+        for pool in self.trailing:
+            pool.give_back(list(request.trails.pop(pool.track, {}).values()), are_worth_keeping)
+
+    @staticmethod
+    def _has(pool: PagePool, request: Request, index: int) -> bool:
+        return pool.has(request.key_of_page(pool.track, index))
+
+    @staticmethod
+    def _take_published(pool: PagePool, request: Request, indices: range) -> list[int]:
+        return pool.take_published(request.key_of_page(pool.track, index) for index in indices)
+
+
+def _within_reach(track: Track, position: int) -> range:
+    """The pages that a chunk at `position` reads of what came before it."""
+    return range(max(0, position - (track.reach or 0)) // track.page_tokens, track.pages_for(position))

@@ -1,0 +1,110 @@
+"""Slices of a checkpoint's tensors, by their published names and in whichever format each is stored."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from worker.engine.weights.matrix import FP8, MXFP4, PLAIN, Matrix, powers_of_two
+from worker.engine.weights.stored import Stored, read_part
+from worker.errors import InputError
+from worker.spec.gguf import BLOCK_WEIGHTS
+
+MXFP4_BLOCK = 32
+# What follows a matrix's name, for its values and for their scales.
+SUFFIXES = (
+    (".weight", ".weight_scale_inv"),  # DeepSeek V3, Qwen3
+    (".weight", ".scale"),  # DeepSeek V4
+    (".weight_packed", ".weight_scale"),  # Kimi K3
+    ("_blocks", "_scales"),  # gpt-oss
+)
+
+
+@dataclass
+class Checkpoint:
+    path: Path
+    tensors: Mapping[str, Stored]
+    fp8_block: tuple[int, int] = (128, 128)
+    read: Callable[[Stored, Sequence[range]], Tensor] = read_part
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.tensors
+
+    def ties(self, head: str, says_the_config: bool) -> bool:
+        """Whether the embedding also serves as the output head."""
+        return says_the_config
+
+    def tensor(self, name: str, shape: Sequence[int], *ranges: range) -> Tensor:
+        """The part that `ranges` select, one for each leading axis."""
+        return self.read(self._shaped(self._find(name), shape), ranges)
+
+    def block_columns(self, name: str) -> int:
+        """How many of a matrix's columns belong together."""
+        values, scales = self._parts(name)
+        if scales:
+            return self.fp8_block[1] if values.dtype == torch.float8_e4m3fn else MXFP4_BLOCK
+        return BLOCK_WEIGHTS.get(values.format, 1)
+
+    def matrix(self, name: str, shape: Sequence[int], *ranges: range) -> Matrix:
+        values, scales = self._parts(name)
+        *rows, columns = *ranges, *map(range, shape[len(ranges) :])
+        if not scales and values.format == PLAIN:
+            if values.dtype.itemsize == 1:
+                raise InputError(f"{values.name} in {values.path} is quantised, but has no scales")
+            return Matrix(self.read(self._shaped(values, shape), ranges))
+
+        width = self.block_columns(name)
+        blocks = range(columns.start // width, math.ceil(columns.stop / width))
+        held = range(blocks.start * width, min(blocks.stop * width, shape[-1]))
+        grid = (*shape[:-1], math.ceil(shape[-1] / width))
+        if not scales:
+            data = self.read(self._shaped(values, (*grid, values.shape[-1])), [*rows, blocks])
+            matrix = Matrix(data, values.format, block=(1, width))
+        elif values.dtype == torch.float8_e4m3fn:
+            matrix = self._fp8(self._shaped(values, shape), scales, rows[0], held, blocks)
+        else:
+            matrix = self._mxfp4(values, self._shaped(scales, grid), [*rows, blocks])
+        return replace(matrix, margins=(columns.start - held.start, held.stop - columns.stop))
+
+    def _fp8(self, values: Stored, scales: Stored, rows: range, columns: range, blocks: range) -> Matrix:
+        height, width = self.fp8_block
+        grid = (math.ceil(values.shape[0] / height), math.ceil(values.shape[1] / width))
+        factors = self.read(self._shaped(scales, grid), [range(grid[0]), blocks])
+        factors = powers_of_two(factors) if factors.dtype == torch.uint8 else factors.float()
+        # A slice that starts inside a block has lower blocks, with their scales repeated.
+        own_height = math.gcd(height, rows.start)
+        factors = factors[torch.arange(rows.start, rows.stop, own_height) // height]
+        return Matrix(self.read(values, [rows, columns]).view(torch.uint8), FP8, factors, (own_height, width))
+
+    def _mxfp4(self, values: Stored, scales: Stored, ranges: Sequence[range]) -> Matrix:
+        *leading, blocks = scales.shape
+        in_blocks = (*leading, blocks, MXFP4_BLOCK // 2)
+        if values.dtype.itemsize > 1 or scales.dtype != torch.uint8:
+            raise InputError(f"{values.name} in {values.path} has scales, but is neither MXFP4 nor block FP8")
+        if values.shape != in_blocks:
+            self._shaped(values, (*leading, blocks * MXFP4_BLOCK // 2))
+        data = self.read(values._replace(shape=in_blocks, dtype=torch.uint8), ranges)
+        return Matrix(data, MXFP4, self.read(scales, ranges), (1, MXFP4_BLOCK))
+
+    def _parts(self, name: str) -> tuple[Stored, Stored | None]:
+        for values, scales in SUFFIXES:
+            if name + scales in self.tensors:
+                return self._find(name + values), self.tensors[name + scales]
+        return self._find(f"{name}.weight"), None
+
+    def _find(self, name: str) -> Stored:
+        if name not in self.tensors:
+            raise InputError(f"the checkpoint in {self.path} has no tensor {name}")
+        return self.tensors[name]
+
+    @staticmethod
+    def _shaped(stored: Stored, shape: Sequence[int]) -> Stored:
+        if stored.shape != tuple(shape):
+            raise InputError(
+                f"{stored.name} in {stored.path} has shape {list(stored.shape)}, "
+                f"but the model's config implies {list(shape)}"
+            )
+        return stored

@@ -1,0 +1,102 @@
+"""Where the tensors of a GGUF model are, under the names that its safetensors checkpoint has."""
+
+import math
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import torch
+
+from worker.engine.weights.checkpoint import Checkpoint
+from worker.engine.weights.matrix import Matrix
+from worker.engine.weights.stored import Stored, damaged
+from worker.errors import InputError
+from worker.spec.checkpoint import Gguf
+from worker.spec.gguf import BLOCKS, TYPE_NAMES, Header, Tensor, read_header
+from worker.spec.gguf_model import check_types
+
+FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+OUTER_NAMES = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
+LAYER_NAMES = {
+    "attn_norm": "input_layernorm", "ffn_norm": "post_attention_layernorm",
+    "attn_q": "self_attn.q_proj", "attn_k": "self_attn.k_proj", "attn_v": "self_attn.v_proj",
+    "attn_output": "self_attn.o_proj", "attn_q_norm": "self_attn.q_norm", "attn_k_norm": "self_attn.k_norm",
+    "attn_q_a": "self_attn.q_a_proj", "attn_q_a_norm": "self_attn.q_a_layernorm",
+    "attn_q_b": "self_attn.q_b_proj", "attn_kv_a_mqa": "self_attn.kv_a_proj_with_mqa",
+    "attn_kv_a_norm": "self_attn.kv_a_layernorm", "attn_kv_b": "self_attn.kv_b_proj",
+    "attn_k_b": "self_attn.k_b_proj", "attn_v_b": "self_attn.v_b_proj",
+    "ffn_gate_inp": "mlp.gate", "exp_probs_b": "mlp.gate.e_score_correction",
+    **{f"ffn_{part}": f"mlp.{part}_proj" for part in ("gate", "up", "down")},
+    **{f"ffn_{part}_shexp": f"mlp.shared_experts.{part}_proj" for part in ("gate", "up", "down")},
+    **{f"ffn_{part}_exps": f"mlp.experts.{{}}.{part}_proj" for part in ("gate", "up", "down")},
+}  # fmt: skip
+PAIRS_ITS_ROWS = ("llama", "granitemoe")
+
+
+class GgufCheckpoint(Checkpoint):
+    def __init__(self, first: Path, head_dim: int) -> None:
+        headers = _headers(first)
+        tensors = (
+            named
+            for path, header in headers.items()
+            for tensor in header.tensors
+            for named in _as_published(_stored(tensor, path, header))
+        )
+        super().__init__(first, dict(tensors))
+        self._has_paired_rows = headers[first].metadata["general.architecture"] in PAIRS_ITS_ROWS
+        self._head_dim = head_dim
+
+    def ties(self, head: str, says_the_config: bool) -> bool:
+        return f"{head}.weight" not in self
+
+    def tensor(self, name: str, shape: Sequence[int], *ranges: range) -> torch.Tensor:
+        part = super().tensor(name, shape, *ranges)
+        return part[self._in_halves(len(part))] if self._is_paired(name) else part
+
+    def matrix(self, name: str, shape: Sequence[int], *ranges: range) -> Matrix:
+        part = super().matrix(name, shape, *ranges)
+        return part.rows(self._in_halves(part.shape[0])) if self._is_paired(name) else part
+
+    def _is_paired(self, name: str) -> bool:
+        return self._has_paired_rows and name.removesuffix(".bias").endswith(("q_proj", "k_proj"))
+
+    def _in_halves(self, rows: int) -> torch.Tensor:
+        """llama.cpp rotates neighbours in a head, so its converter interleaves the head's two halves."""
+        return torch.arange(rows).view(-1, self._head_dim // 2, 2).transpose(1, 2).flatten()
+
+
+def _headers(first: Path) -> dict[Path, Header]:
+    paths = [first.parent / name for name in Gguf(first.parent, first.name).weights()]
+    headers = {path: read_header(path) for path in paths}
+    total = headers[first].metadata.get("split.tensors.count")
+    for number, (path, header) in enumerate(headers.items()):
+        if path.stat().st_size < header.least_file_bytes:
+            raise damaged(path, "it ends early")
+        place = tuple(header.metadata.get(f"split.{key}") for key in ("no", "count", "tensors.count"))
+        if place[1] and place != (number, len(paths), total):
+            raise InputError(f"{path} is not part {number + 1} of {len(paths)} of this model")
+        check_types(header)
+    return headers
+
+
+def _stored(tensor: Tensor, path: Path, header: Header) -> Stored:
+    offset, kind = header.data_start + tensor.offset, TYPE_NAMES[tensor.kind]
+    if kind in FLOATS:
+        return Stored(tensor.name, path, offset, FLOATS[kind], tensor.shape)
+    weights, size = BLOCKS[tensor.kind]
+    shape = (*tensor.shape[:-1], tensor.shape[-1] // weights, size)
+    return Stored(tensor.name, path, offset, torch.uint8, shape, kind)
+
+
+def _as_published(stored: Stored) -> Iterator[tuple[str, Stored]]:
+    stem, _, suffix = stored.name.rpartition(".")
+    if layer := re.fullmatch(r"blk\.(\d+)\.(\w+)", stem):
+        stem = f"model.layers.{layer[1]}.{LAYER_NAMES.get(layer[2], layer[2])}"
+    name = f"{OUTER_NAMES.get(stem, stem)}.{suffix}".replace("correction.bias", "correction_bias")
+    if "{}" not in name:
+        yield name, stored
+        return
+    count, *shape = stored.shape
+    for expert in range(count):
+        offset = stored.offset + expert * math.prod(shape) * stored.dtype.itemsize
+        yield name.format(expert), stored._replace(offset=offset, shape=tuple(shape))

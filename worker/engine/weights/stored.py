@@ -1,0 +1,72 @@
+"""A tensor's place in a file, and reading part of it. Nothing is mapped, so only that part takes memory."""
+
+import math
+from collections.abc import Sequence
+from io import FileIO
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from worker.engine.weights.matrix import PLAIN
+from worker.errors import InputError
+
+# Rows shorter than this are read whole and then cut, since a disk delivers no less.
+SHORTEST_READ_BYTES = 2**15
+PIECE_BYTES = 2**22
+
+
+class Stored(NamedTuple):
+    name: str  # in its file
+    path: Path
+    offset: int
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    format: str = PLAIN  # or a GGUF type, whose last two axes are blocks and their bytes
+
+
+def damaged(path: Path, how: object) -> InputError:
+    return InputError(f"{path} is damaged or incomplete ({how})", "delete it and fetch it again")
+
+
+def read_part(stored: Stored, ranges: Sequence[range]) -> Tensor:
+    """`ranges` select from the leading axes."""
+    shape = (*stored.shape, stored.dtype.itemsize)
+    ranges = [*ranges, *map(range, shape[len(ranges) :])]
+    part = torch.empty([len(own) for own in ranges], dtype=torch.uint8)
+    try:
+        with FileIO(stored.path) as file:
+            _fill(part.numpy(), file, stored.offset, shape, ranges)
+    except (OSError, EOFError) as error:
+        raise damaged(stored.path, error) from error
+    return part.view(stored.dtype)[..., 0]
+
+
+def _fill(
+    out: NDArray[np.uint8], file: FileIO, offset: int, shape: Sequence[int], ranges: Sequence[range]
+) -> None:
+    rows, *inner = ranges
+    row_bytes = math.prod(shape[1:])
+    if out.shape[1:] == tuple(shape[1:]):
+        _read_into(out, file, offset + rows.start * row_bytes)
+    elif row_bytes >= SHORTEST_READ_BYTES:
+        for own, row in zip(out, rows, strict=True):
+            _fill(own, file, offset + row * row_bytes, shape[1:], inner)
+    else:
+        cut = (slice(None), *(slice(own.start, own.stop) for own in inner))
+        for done in range(0, len(rows), step := PIECE_BYTES // row_bytes):
+            piece = np.empty((min(step, len(rows) - done), *shape[1:]), np.uint8)
+            _read_into(piece, file, offset + rows[done] * row_bytes)
+            out[done : done + step] = piece[cut]
+
+
+def _read_into(out: NDArray[np.uint8], file: FileIO, offset: int) -> None:
+    file.seek(offset)
+    rest = out.reshape(-1).data
+    while len(rest):
+        if not (count := file.readinto(rest)):
+            raise EOFError("it ends early")
+        rest = rest[count:]

@@ -1,0 +1,201 @@
+"""The shapes of the models that the built-in engine runs. Fields keep the names of `config.json`."""
+
+import math
+from typing import Any, Literal
+
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt
+
+from worker.errors import InputError
+
+
+def _or(*names: str, default: Any = ...) -> Any:
+    return Field(default, validation_alias=AliasChoices(*names))
+
+
+class _Frozen(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+
+class Rope(_Frozen):
+    rope_type: Literal["default", "linear", "llama3", "yarn"] = "default"
+    rope_theta: PositiveFloat = 10_000.0
+    factor: PositiveFloat = 1.0
+    low_freq_factor: PositiveFloat = 1.0
+    high_freq_factor: PositiveFloat = 4.0
+    original_max_position_embeddings: PositiveInt = 8192
+    beta_fast: PositiveFloat = 32.0
+    beta_slow: PositiveFloat = 1.0
+    truncate: bool = True
+    attention_factor: PositiveFloat | None = None
+    mscale: float = 0.0
+    mscale_all_dim: float = 0.0
+
+    @property
+    def amplitude(self) -> float:
+        """Of the cosines and sines."""
+        if self.attention_factor and self.rope_type == "yarn":
+            return self.attention_factor
+        if self.mscale and self.mscale_all_dim:
+            return self.sharpening(self.mscale) / self.sharpening(self.mscale_all_dim)
+        return self.sharpening(1)
+
+    def sharpening(self, strength: float) -> float:
+        """YaRN's, which offsets the flatter attention of a stretched context."""
+        return 1 + 0.1 * strength * math.log(max(1, self.factor)) if self.rope_type == "yarn" else 1
+
+
+class ModelShape(_Frozen):
+    model_type: str
+    vocab_size: PositiveInt
+    hidden_size: PositiveInt
+    intermediate_size: PositiveInt = _or("intermediate_size", "moe_intermediate_size")
+    num_hidden_layers: PositiveInt
+    num_attention_heads: PositiveInt
+    num_key_value_heads: PositiveInt
+    head_dim: PositiveInt
+    max_position_embeddings: PositiveInt = 2048
+    rms_norm_eps: PositiveFloat = 1e-6
+    hidden_act: Literal["silu"] = "silu"
+    attention_bias: bool = False
+    mlp_bias: bool = False
+    tie_word_embeddings: bool = False
+    rope: Rope = Rope()
+    dtype: str = "bfloat16"
+    fp8_block: tuple[PositiveInt, PositiveInt] = (128, 128)
+    layer_types: list[str] = []
+    sliding_window: NonNegativeInt = 0
+
+    @property
+    def head_groups(self) -> int:
+        """Heads that share something stay on one rank while they can."""
+        return self.num_key_value_heads
+
+    @property
+    def most_heads(self) -> int:
+        """That every layer has."""
+        return self.num_attention_heads
+
+    @property
+    def cached_heads(self) -> int:
+        return self.num_key_value_heads
+
+    @property
+    def tokens_of_an_entry(self) -> int:
+        """The most that one entry of a cache stands for."""
+        return 1
+
+    def window_of(self, layer: int) -> int | None:
+        return self.sliding_window if self.layer_types[layer : layer + 1] == ["sliding_attention"] else None
+
+    def context(self, wanted: int | None) -> int:
+        if wanted is not None and wanted > self.max_position_embeddings:
+            raise InputError(
+                f"context is {wanted}, but the model takes at most {self.max_position_embeddings} tokens"
+            )
+        return wanted or self.max_position_embeddings
+
+
+class MixtureShape(ModelShape):
+    num_experts: PositiveInt = _or("n_routed_experts", "num_local_experts", "num_experts")
+    num_experts_per_tok: PositiveInt = _or("num_experts_per_tok", "num_experts_per_token")
+    moe_intermediate_size: PositiveInt = _or("moe_intermediate_size", "intermediate_size")
+    n_shared_experts: NonNegativeInt = _or("n_shared_experts", "num_shared_experts", default=0)
+    scoring_func: Literal["softmax", "sigmoid", "sqrtsoftplus"] = _or(
+        "moe_router_activation_func", "scoring_func", default="softmax"
+    )
+    norm_topk_prob: bool = _or("norm_topk_prob", "moe_renormalize", default=True)
+    routed_scaling_factor: PositiveFloat = 1.0
+    n_group: PositiveInt = _or("n_group", "num_expert_group", default=1)
+    topk_group: PositiveInt = 1
+    swiglu_limit: PositiveFloat = math.inf
+    first_k_dense_replace: NonNegativeInt = 0
+    moe_layer_freq: Literal[1] = 1
+    decoder_sparse_step: PositiveInt = 1
+    mlp_only_layers: list[int] = []
+
+    @property
+    def shared_inner(self) -> int:
+        return self.n_shared_experts * self.moe_intermediate_size
+
+    def has_experts(self, layer: int) -> bool:
+        is_skipped = layer in self.mlp_only_layers or (layer + 1) % self.decoder_sparse_step
+        return layer >= self.first_k_dense_replace and not is_skipped
+
+
+class GraniteShape(MixtureShape):
+    attention_multiplier: PositiveFloat = 1.0
+    embedding_multiplier: PositiveFloat = 1.0
+    residual_multiplier: PositiveFloat = 1.0
+    logits_scaling: PositiveFloat = 1.0
+
+
+class LatentShape(MixtureShape):
+    """With MLA, whose heads all share one cached latent."""
+
+    kv_lora_rank: PositiveInt
+    q_lora_rank: NonNegativeInt = 0
+    qk_nope_head_dim: PositiveInt
+    qk_rope_head_dim: PositiveInt
+    v_head_dim: PositiveInt
+    mla_use_output_gate: bool = False
+    rope_interleave: Literal[True] = True
+    attention_bias: Literal[False] = False
+
+    @property
+    def head_groups(self) -> int:
+        return 1
+
+    @property
+    def cached_heads(self) -> int:
+        return 1
+
+
+class DeltaShape(_Frozen):
+    kda_layers: list[int]  # counting from one
+    num_heads: PositiveInt
+    head_dim: PositiveInt
+    short_conv_kernel_size: PositiveInt
+    gate_lower_bound: float = Field(lt=0, ge=-80)
+    use_full_rank_gate: Literal[True]
+
+
+class KimiShape(LatentShape):
+    hidden_act: Literal["situ"]  # type: ignore[assignment]
+    activation_situ_beta: PositiveFloat
+    activation_situ_linear_beta: PositiveFloat
+    attn_res_block_size: PositiveInt
+    linear_attn_config: DeltaShape
+    routed_expert_hidden_size: PositiveInt
+    latent_moe_use_norm: Literal[True]
+    mla_use_nope: Literal[True]
+
+    @property
+    def most_heads(self) -> int:
+        return min(self.num_attention_heads, self.linear_attn_config.num_heads)
+
+
+class CompressedShape(MixtureShape):
+    """DeepSeek V4."""
+
+    compress_ratios: list[Literal[0, 4, 128]]
+    compress_rope_theta: PositiveFloat
+    sliding_window: PositiveInt
+    q_lora_rank: PositiveInt
+    qk_rope_head_dim: PositiveInt
+    o_groups: PositiveInt
+    o_lora_rank: PositiveInt
+    index_n_heads: PositiveInt
+    index_head_dim: PositiveInt
+    index_topk: PositiveInt
+    hc_mult: PositiveInt
+    hc_sinkhorn_iters: PositiveInt
+    hc_eps: PositiveFloat
+    num_hash_layers: NonNegativeInt
+
+    @property
+    def head_groups(self) -> int:
+        return self.o_groups
+
+    @property
+    def tokens_of_an_entry(self) -> int:
+        return max(1, *self.compress_ratios)
