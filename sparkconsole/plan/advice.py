@@ -12,8 +12,12 @@ from sparkconsole.plan.step import Part
 from sparkconsole.units import number, percent
 from worker.drivers import driver_for, driver_named
 from worker.errors import InputError
+from worker.spec.gguf_model import MODEL_TYPES
+from worker.spec.model import FAMILIES
 
 # A GB10 has run out of memory and frozen just above this.
+# As the planner names them: Kimi K3 by its inner model_type, and a GGUF by its architecture.
+BUILTIN_FAMILIES = {*FAMILIES, "kimi_linear", *MODEL_TYPES}
 SAFE_MEMORY_FRACTION = 0.87
 CONTEXT_STEP = 1024
 ASKED_ABOUT = ("PCIe", "link bandwidth")  # so worth naming even where they do not matter
@@ -81,8 +85,13 @@ def warnings(plan: Plan) -> list[str]:
         said.append(
             f"above a memory_fraction of {SAFE_MEMORY_FRACTION}, a Spark has little left, and may freeze"
         )
-    if layout.engine == "builtin" and setup.model.anatomy.family != "llama":
+    if layout.engine == "builtin" and setup.model.anatomy.family not in BUILTIN_FAMILIES:
         said.append(f"the built-in engine does not run {setup.model.anatomy.family} models")
+    is_packed = min(setup.model.bits.values()) < 16
+    if layout.engine == "builtin" and is_packed and any(stage.gpu for stage in setup.stages):
+        said.append(
+            "on a GPU the built-in engine unpacks these weights at each step, so expect far less speed"
+        )
     try:
         driver_for(layout).check_layout(layout)
     except InputError as error:

@@ -38,6 +38,7 @@ class Engine:
     memory_fraction: float | None = None  # in place of the layout's, which it does not take
     pads_experts_to: int = 128
     keeps_windows_whole: bool = False  # a window's layers get as much of the pool as the others
+    pages_its_states: bool = False  # and windows, in pools that are sized for its most requests
     pool: Literal["all that is left", "context for each request", "context"] = "all that is left"
     splits_evenly: bool = True
     overlaps_stages: bool = True
@@ -78,7 +79,7 @@ def engine_named(name: str) -> Engine:
             pool="context for each request",
             has_graphs=False,
             formats=(),
-            keeps_windows_whole=True,
+            pages_its_states=True,
         ),
         "llama.cpp": replace(
             plain,

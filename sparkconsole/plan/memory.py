@@ -8,6 +8,8 @@ from functools import cached_property
 from sparkconsole.plan.hardware import GIGA
 from sparkconsole.plan.model.anatomy import Cache, Layer, Model
 from sparkconsole.plan.setup import Setup, Stage
+from worker.engine.messages import PAGE_TOKENS, Track
+from worker.engine.scheduler.cache import trail_pages
 
 # CUDA's context and NCCL's buffers; graphs and activations, which engines size by the device.
 RUNTIME_BYTES, GRAPHS_SHARE = 1e9, 0.03
@@ -106,7 +108,7 @@ def cache_bytes_per_token(setup: Setup) -> float:
 
 def cache_share(setup: Setup, cache: Cache) -> float:
     """Of each entry, on one rank."""
-    return math.ceil(cache.heads / setup.split.tp) / cache.heads / setup.split.dcp
+    return math.ceil(cache.heads / setup.split.tp) / cache.heads / (1 if cache.window else setup.split.dcp)
 
 
 def _grows(setup: Setup, cache: Cache) -> bool:
@@ -137,21 +139,19 @@ def _footprint(setup: Setup, stage: Stage) -> Footprint:
 
 
 def _add_layers(rank: Footprint, setup: Setup, stage: Stage, model: Model, layers: Counter[Layer]) -> None:
-    tp, sequences = setup.split.tp, min(setup.most_requests, LEAST_SEQUENCES)
-    # A verify keeps a recurrent state for each position, to go back to.
-    states = 1 + (setup.drafting.tokens if setup.drafting else 0)
+    tp = setup.split.tp
     for layer, count in layers.items():
         for matrix in layer.matrices:
             size = count * matrix.weights * model.bits[matrix.role] / 8
             rank.split += size / tp
             rank.copied += size / min(tp, matrix.most_parts) - size / tp
-        rank.state += count * layer.state_bytes / tp * sequences * states
+        rank.state += count * layer.state_bytes / tp * _states_kept(setup)
         for cache in layer.caches:
             size = count * cache.entry_bytes(setup.cache_bits) * cache_share(setup, cache)
             if _grows(setup, cache):
                 rank.per_token += size / cache.every
             else:
-                rank.state += size * min(cache.window or 0, setup.context) * sequences
+                rank.state += size * _window_tokens_kept(setup, cache.window or 0)
         if not (experts := layer.experts):
             continue
         held = math.ceil(experts.count / tp) if setup.split.ep else experts.count / tp
@@ -163,6 +163,24 @@ def _add_layers(rank: Footprint, setup: Setup, stage: Stage, model: Model, layer
             rank.split += size * math.prod(
                 padded(side, block) / side for side in (experts.width, experts.inner)
             )
+
+
+def _states_kept(setup: Setup) -> int:
+    if setup.engine.pages_its_states:
+        return trail_pages(Track(is_state=True), Track(), setup.most_requests, setup.chunk_tokens)
+    # A verify keeps a recurrent state for each position, to go back to.
+    return min(setup.most_requests, LEAST_SEQUENCES) * (1 + (setup.drafting.tokens if setup.drafting else 0))
+
+
+def _window_tokens_kept(setup: Setup, window: int) -> int:
+    if setup.engine.pages_its_states:
+        main = Track(
+            max(PAGE_TOKENS * setup.split.dcp, *(cache.every for cache, _ in setup.model.anatomy.caches))
+        )
+        return PAGE_TOKENS * trail_pages(
+            Track(reach=window - 1), main, setup.most_requests, setup.chunk_tokens
+        )
+    return min(setup.most_requests, LEAST_SEQUENCES) * min(window, setup.context)
 
 
 def padded(size: float, block: int) -> int:

@@ -3,11 +3,14 @@
 from sparkconsole.plan.memory import padded
 from sparkconsole.plan.setup import Setup
 from sparkconsole.units import scaled
+from worker.spec.sharding import context_splits
 
 KERNEL_BLOCK = 128
 
 
 def objection(setup: Setup) -> str | None:
+    if setup.engine.name == "builtin":
+        return of_heads_and_layers(setup) or _of_the_builtin_engine(setup)
     return of_heads_and_layers(setup) or (_of_experts(setup) if setup.engine.splits_evenly else None)
 
 
@@ -52,6 +55,18 @@ def _of_experts(setup: Setup) -> str | None:
         split.tp * (KERNEL_BLOCK if is_in_blocks and not experts.inner % KERNEL_BLOCK else 1)
     ):
         return f"experts that are {experts.inner} wide cannot be sliced {split.tp} ways; set parallel.ep"
+    return None
+
+
+def _of_the_builtin_engine(setup: Setup) -> str | None:
+    split, anatomy = setup.split, setup.model.anatomy
+    if split.ep and (not anatomy.experts or anatomy.experts.count < split.tp):
+        return "ep needs an expert for each rank"
+    if split.dcp > 1 and anatomy.is_compressed:
+        return "dcp does not apply to compressed attention"
+    cached_heads = max((cache.heads for cache, _ in anatomy.caches), default=1)
+    if split.dcp not in (fitting := context_splits(anatomy.heads, cached_heads, split.tp)):
+        return f"with tp {split.tp}, dcp can be {' or '.join(map(str, fitting))}"
     return None
 
 

@@ -38,11 +38,9 @@ class Ranks:
         self._columns, self._threads = columns, threads
         self.contexts = [context for column in columns for _, context in column]
 
-    def restart(self, context=512, step_tokens=40, max_requests=4, cache_tokens=None):
+    def restart(self, step_tokens=40, context=512, max_requests=4):
         """Fresh caches, full of NaN, so that reading what was never written shows."""
-        config = EngineConfig(
-            model=".", step_tokens=step_tokens, max_requests=max_requests, cache_tokens=cache_tokens
-        )
+        config = EngineConfig(model=".", step_tokens=step_tokens, max_requests=max_requests)
         room = {"room_bytes": 2**40, "spare_bytes": 2**40, "processor": "", "is_on_gpu": False}
         loaded = [
             Loaded(rank=0, page_bytes=list(each.caches.page_bytes.items()), **room) for each in self.contexts
@@ -77,15 +75,26 @@ class Ranks:
             self.scheduler.complete(Sampled(step_id=step.id, tokens=[following]))
         return torch.cat(rows)
 
-    def greedy(self, prompts, count):
+    def add(self, prompts, count):
         requests = [Request(list(prompt), count) for prompt in prompts]
         for request in requests:
             self.scheduler.add(request)
-        while step := self.scheduler.next_step():
+        return requests
+
+    def advance(self):
+        if step := self.scheduler.next_step():
             best = iter(self.forward(step.chunks).argmax(1).tolist())
             tokens = [[Token(id=next(best)) for _ in range(chunk.num_logits)] for chunk in step.chunks]
             self.scheduler.complete(Sampled(step_id=step.id, tokens=tokens))
+        return step
+
+    def finish(self, requests):
+        while self.advance():
+            pass
         return [request.tokens[len(request.prompt) :] for request in requests]
+
+    def greedy(self, prompts, count):
+        return self.finish(self.add(prompts, count))
 
 
 @contextmanager

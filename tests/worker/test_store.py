@@ -4,11 +4,13 @@ import asyncio
 import json
 import os
 import shutil
+import struct
 from contextlib import asynccontextmanager
 
 import pytest
 from huggingface_hub import hf_hub_download
 
+from tests.support.gguf import save_tiny_gguf
 from tests.support.hub import COMMIT, REPO, etag, running_hub
 from worker.agent.jobs import run_job
 from worker.bootstrap import models
@@ -22,6 +24,7 @@ from worker.store.job import Assignment
 
 SECRET = new_secret()
 PINNED = f"{REPO}@{COMMIT}"
+DOWN = struct.pack("<IQQ", 2, 128, 64)  # the axes in a header, which the type follows
 FOLDER = "models--acme--tiny"
 
 
@@ -233,3 +236,24 @@ async def test_no_weights_are_fetched_if_another_node_could_not_hold_them(tmp_pa
             room_bytes={"spark08": 10**9, "spark09": 9},
         )
     assert not any(name.endswith(".safetensors") for name in hub.downloads)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda data: data.replace(b"llama", b"mamba"), "architecture is 'mamba'.*set engine to llama.cpp"),
+        (
+            lambda data: data.replace(
+                b"blk.3.ffn_down.weight" + DOWN + b"\1", b"blk.3.ffn_down.weight" + DOWN + b"\x10"
+            ),
+            "is IQ2_XXS.*Q4_K_M",
+        ),
+    ],
+)
+async def test_a_gguf_that_the_engine_cannot_run_is_refused_from_its_headers(tmp_path, change, message):
+    save_tiny_gguf(tmp_path / "hub/tiny-Q8_0.gguf", tensors_per_part=20)
+    for part in (tmp_path / "hub").iterdir():
+        part.write_bytes(change(part.read_bytes()))
+    with running_hub(tmp_path / "hub") as hub, pytest.raises(InputError, match=message):
+        await do(tmp_path / "cache", "download", f"{REPO}:Q8_0", {"HF_ENDPOINT": hub.url})
+    assert hub.downloads == []

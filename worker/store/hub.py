@@ -5,8 +5,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import httpx
 from huggingface_hub import HfApi, RepoFile, get_hf_file_metadata, hf_hub_download, hf_hub_url
 from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, RevisionNotFoundError
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 from tqdm import tqdm
 
 from worker.errors import InputError, SparkError
@@ -19,16 +21,24 @@ from worker.spec.checkpoint import (
     is_whole,
     with_quant,
 )
+from worker.spec.gguf import Header, parse_header
 from worker.store.cache import HubModel, explained, require_space
 from worker.store.checksums import checksum_of, recorded_checksum
 from worker.store.progress import Transfer
+from worker.store.ranges import open_remote
 
 # Subfolders hold pooling settings and chat encoders, which engines read, and data sets, which they do not.
 LARGEST_NESTED_BYTES = 2**20
+TIMEOUT_S = 30
 
 
-def download(model: HubModel, check: Callable[[Checkpoint], None], room_bytes: dict[str, int]) -> None:
-    """The small files come first, so that `check` can refuse the model before its weights do."""
+def download(
+    model: HubModel,
+    check: Callable[[Checkpoint], None],
+    check_gguf: Callable[[Iterator[Header]], None],
+    room_bytes: dict[str, int],
+) -> None:
+    """Small files and headers come first, so that the checks can refuse the model before its weights do."""
     with _explained(model):
         tree = HfApi().list_repo_tree(model.repo, revision=model.revision, recursive=True)
         sizes = {entry.path: entry.size for entry in tree if isinstance(entry, RepoFile)}
@@ -36,6 +46,8 @@ def download(model: HubModel, check: Callable[[Checkpoint], None], room_bytes: d
         snapshot, weights = checkpoint.folder, checkpoint.weights()
         if absent := [name for name in weights if name not in sizes]:
             raise InputError(f"{model.repo} has no {absent[0]}; only safetensors and GGUF can be fetched")
+        if model.quant:
+            check_gguf(_remote_header(model, name, sizes[name]) for name in weights)
         wanted = [name for name in weights if not is_whole(snapshot / name)]
         total, needed = (sum(sizes[name] for name in names) for names in (weights, wanted))
         require_space(needed)
@@ -54,7 +66,7 @@ def _fetch_small_files(
 ) -> Checkpoint:
     if gguf_models(sizes) and not any(name.endswith(".safetensors") for name in sizes):
         raise InputError(
-            f"{model.repo} holds GGUF files; write {model.repo}:QUANT, and use the llama.cpp engine"
+            f"{model.repo} holds GGUF files; write {model.repo}:QUANT, for the built-in engine or llama.cpp"
         )
     if "config.json" not in sizes:
         raise InputError(f"{model.repo} has no config.json, so it is not a model that this engine can load")
@@ -78,6 +90,18 @@ def _choose_gguf(model: HubModel, sizes: dict[str, int]) -> Checkpoint:
         )
     commit = get_hf_file_metadata(hf_hub_url(model.repo, found[0], revision=model.revision)).commit_hash
     return Gguf(model.folder / "snapshots" / str(commit), found[0])
+
+
+def _remote_header(model: HubModel, name: str, size: int) -> Header:
+    url = hf_hub_url(model.repo, name, revision=model.revision)
+    with (
+        httpx.Client(headers=build_hf_headers(), timeout=TIMEOUT_S) as http,
+        open_remote(http, url, size) as file,
+    ):
+        try:
+            return parse_header(file, size)
+        except ValueError as error:
+            raise InputError(f"{name} of {model.repo} is not a GGUF file") from error
 
 
 def _download_shard(model: HubModel, snapshot: Path, name: str, transfer: Transfer) -> None:

@@ -1,5 +1,6 @@
 """Model jobs: looking at what is here, downloading, and copying down the chain."""
 
+from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
@@ -9,7 +10,8 @@ from worker.errors import InputError, SparkError
 from worker.ports import free_port
 from worker.protocol import ROLE_KEYS, FetchJob, FetchOutcome, Launch
 from worker.sockets import LaunchSockets
-from worker.spec.checkpoint import INDEX, Checkpoint, Safetensors
+from worker.spec.checkpoint import INDEX, Checkpoint, Gguf, Safetensors
+from worker.spec.gguf import Header, read_header
 from worker.store.cache import HubModel, cache_root, checkpoint_at, is_gguf, is_path
 from worker.store.copying import Copy
 from worker.store.job import Event
@@ -29,7 +31,7 @@ class ModelJob:
         if self._job.kind == "download":
             from worker.store.hub import download  # The hub's client takes a second to import.
 
-            download(HubModel.parse(name), self._check, self._job.room_bytes)
+            download(HubModel.parse(name), self._check, self._check_gguf, self._job.room_bytes)
         elif self._job.kind == "share":
             self._share()
         where = self._path() if is_path(name) else cache_root()
@@ -78,10 +80,12 @@ class ModelJob:
 
     def _look_in_cache(self) -> FetchOutcome:
         model, checkpoint = HubModel.parse(self._job.name), self._checkpoint()
-        if (checkpoint.folder / "config.json").is_file():
+        if isinstance(checkpoint, Safetensors) and (checkpoint.folder / "config.json").is_file():
             self._check(checkpoint)
         if checkpoint.missing():
             return self._outcome(room_bytes=model.room_bytes())
+        if isinstance(checkpoint, Gguf):
+            self._check(checkpoint)
         with suppress(OSError):
             model.use_marker.parent.mkdir(parents=True, exist_ok=True)
             model.use_marker.touch()
@@ -98,5 +102,15 @@ class ModelJob:
         )
 
     def _check(self, checkpoint: Checkpoint) -> None:
-        if self._launch.purpose != "pull" and self._job.role == "model":
+        if isinstance(checkpoint, Gguf):
+            self._check_gguf(read_header(checkpoint.folder / name) for name in checkpoint.weights())
+        elif self._is_to_be_run:
             self._driver.check_model(self._launch.layout, checkpoint.entry)
+
+    def _check_gguf(self, headers: Iterator[Header]) -> None:
+        if self._is_to_be_run:
+            self._driver.check_gguf(self._launch.layout, headers)
+
+    @property
+    def _is_to_be_run(self) -> bool:
+        return self._launch.purpose != "pull" and self._job.role == "model"

@@ -1,11 +1,10 @@
 """A checkpoint's files, in a folder or on the hub, and the summary that is read from their first bytes."""
 
-import io
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
@@ -19,9 +18,9 @@ from worker.errors import InputError, SparkError
 from worker.spec.checkpoint import INDEX, Gguf
 from worker.spec.gguf import parse_header
 from worker.store.cache import HubModel
+from worker.store.ranges import LARGEST_RANGE_BYTES, open_remote
 
 T = TypeVar("T")
-FIRST_RANGE_BYTES, LARGEST_RANGE_BYTES = 2**16, 2**22
 LARGEST_JSON_BYTES = 2**27
 TIMEOUT_S = 5
 
@@ -116,7 +115,7 @@ class Hub(Shelf):
             f"{constants.ENDPOINT}/api/models/{model.repo}/tree/{model.revision}?recursive=true"
         )
         while page:
-            with _explained():
+            with _explained(ValueError, LookupError, TypeError):
                 response = self._http.get(page).raise_for_status()
                 self.files |= {
                     each["path"]: each["size"] for each in response.json() if each["type"] == "file"
@@ -128,42 +127,15 @@ class Hub(Shelf):
 
     @contextmanager
     def open(self, name: str) -> Iterator[BinaryIO]:
-        with closing(self._chunks(name)) as chunks:  # type: ignore[type-var]
-            yield io.BufferedReader(_Stream(chunks))
-
-    def _chunks(self, name: str) -> Iterator[bytes]:
-        start, length = 0, FIRST_RANGE_BYTES
-        while start < self.files[name]:
-            headers = {"Range": f"bytes={start}-{start + length - 1}", "Accept-Encoding": "identity"}
-            with _explained(), self._http.stream("GET", self._url(name), headers=headers) as response:
-                yield from response.raise_for_status().iter_bytes()
-            if response.status_code != 206:  # A mirror that knows no ranges has sent it all.
-                return
-            start, length = start + length, min(2 * length, LARGEST_RANGE_BYTES)
-
-
-class _Stream(io.RawIOBase):
-    def __init__(self, chunks: Iterator[bytes]) -> None:
-        self._chunks, self._rest, self._position = chunks, b"", 0
-
-    def readable(self) -> bool:
-        return True
-
-    def tell(self) -> int:
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        self._rest = self._rest or next(self._chunks, b"")
-        count = min(len(buffer), len(self._rest))
-        buffer[:count], self._rest = self._rest[:count], self._rest[count:]
-        self._position += count
-        return count
+        with _explained(), open_remote(self._http, self._url(name), self.files[name]) as file:
+            yield file
 
 
 @contextmanager
-def _explained() -> Iterator[None]:
+def _explained(*also: type[Exception]) -> Iterator[None]:
     import httpx
 
+    unreadable: tuple[type[Exception], ...] = (httpx.HTTPError, *also)
     try:
         yield
     except httpx.HTTPStatusError as error:
@@ -172,5 +144,5 @@ def _explained() -> Iterator[None]:
                 "the hub does not show it; check its name, or set HF_TOKEN if it is gated"
             ) from error
         raise SparkError(f"the hub answered {error.response.status_code}") from error
-    except (httpx.HTTPError, ValueError, LookupError, TypeError) as error:
+    except unreadable as error:
         raise SparkError(f"the hub cannot be read ({str(error) or type(error).__name__})") from error

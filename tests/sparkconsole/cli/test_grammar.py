@@ -22,7 +22,7 @@ def test_help_imports_nothing_heavy(tmp_path):
         ),
         (["up", "locl"], "there is no layout named 'locl'; did you mean local?"),
         (["statsu"], "there is no command or layout named 'statsu'; did you mean status?"),
-        (["up", "--set", "parallel.dcp=2"], "parallel.dcp: not supported by the built-in engine"),
+        (["up", "--set", "runtime.ray=true"], "runtime.ray: not supported by the built-in engine"),
         (["logs", "--node", "far"], "it has local, local#2"),
         (["chat", "local", " "], "the prompt is empty"),
     ],

@@ -31,8 +31,15 @@ def test_older_spellings_and_omissions_are_understood(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "gpt2"}, "model_type is 'gpt2'"),
-        ({"quantization_config": {}}, "quantised"),
+        ({"model_type": "gpt2"}, "model_type is 'gpt2'.*set engine to vllm"),
+        ({"model_type": "kimi_linear"}, "model_type is 'kimi_linear'"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantised with awq.*set engine to vllm"),
+        ({"quantization_config": {"quant_method": "fp8"}}, "quantised with fp8"),
+        ({"hidden_act": "gelu"}, "hidden_act.*set engine to vllm"),
+        ({"num_key_value_heads": 3}, "do not divide"),
+        ({"use_sliding_window": True}, "no layer_types"),
+        ({"model_type": "qwen3_moe", "num_experts": 2, "num_experts_per_tok": 3}, "more experts than"),
+        ({"text_config": 3}, "lacks a valid"),
         ({"rope_scaling": {"rope_type": "longrope"}}, "rope.rope_type"),
         ({"num_attention_heads": 0}, "num_attention_heads"),
         ({"vocab_size": None}, "vocab_size"),

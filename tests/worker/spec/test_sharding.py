@@ -4,9 +4,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.support.families import tiny_config
 from worker.errors import InputError
 from worker.spec.holdings import describe_holdings
 from worker.spec.layout import Parallel
+from worker.spec.model import shape_of
 from worker.spec.shapes import ModelShape
 from worker.spec.sharding import describe_ranks, shard_of
 
@@ -50,16 +52,35 @@ def test_ranks_cover_every_head_once_and_hold_its_kv_head(kv_heads, group, data)
         ]
 
 
-@pytest.mark.parametrize(("tp", "pp", "message"), [(10, 1, "only 9 heads"), (1, 31, "only 30 layers")])
-def test_more_ranks_than_parts_is_refused(tp, pp, message):
+@pytest.mark.parametrize(
+    ("family", "split", "message"),
+    [
+        ("llama", {"tp": 12}, "only 8 heads; parallel.tp = 6 with parallel.pp = 2 would work"),
+        ("llama", {"pp": 4}, "only 3 layers; parallel.tp = 4 with parallel.pp = 1 would work"),
+        ("llama", {"pp": 2, "layers": [1, 1]}, "add up to the model's 3 layers"),
+        ("llama", {"tp": 2, "ep": True}, "has none; set parallel.ep = false"),
+        ("gpt_oss", {"tp": 8, "ep": True}, "has 6; set parallel.ep = false"),
+        ("gpt_oss", {"tp": 2, "dcp": 2}, "with parallel.tp = 2, set parallel.dcp to 1$"),
+        ("deepseek_v3", {"tp": 4, "dcp": 3}, "set parallel.dcp to 1 or 2 or 4"),
+        ("deepseek_v4", {"tp": 2, "dcp": 2}, "compressed attention; set parallel.dcp = 1"),
+    ],
+)
+def test_an_impossible_split_is_refused_with_one_that_works(family, split, message):
     with pytest.raises(InputError, match=message):
-        shard_of(shape(), Parallel(tp=tp, pp=pp), 0)
+        shard_of(shape_of(tiny_config(family)), Parallel(**split), 0)
+
+
+def test_stages_take_the_layers_that_the_layout_gives_them():
+    parallel = Parallel(tp=2, pp=2, layers=[20, 10])
+    assert [shard_of(shape(), parallel, rank).layers for rank in (1, 2)] == [range(20), range(20, 30)]
 
 
 def test_a_node_is_described_by_what_it_holds():
     assert describe_ranks(shape(), Parallel(tp=1, pp=2), range(1, 2)) == "layers 16-30"
     assert describe_ranks(shape(), Parallel(tp=2, pp=1), range(1, 2)) == "layers 1-30 · heads 7-9"
     assert describe_ranks(shape(), Parallel(tp=2, pp=2), range(2)) == "layers 1-15 · 2 ranks"
+    experts = describe_ranks(shape_of(tiny_config("gpt_oss")), Parallel(tp=2, ep=True), range(1, 2))
+    assert experts == "layers 1-3 · heads 5-8 · experts 4-6"
 
 
 @pytest.mark.parametrize(

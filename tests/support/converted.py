@@ -1,0 +1,126 @@
+"""A tiny checkpoint as GGUF, laid out as by llama.cpp's converter, and beside it the same values unpacked."""
+
+import json
+import re
+
+import gguf
+import numpy as np
+import torch
+from safetensors.torch import save_file
+
+from tests.support.families import random_tensors, tiny_config
+from tests.support.models import byte_tokenizer
+from tests.support.vocabularies import gguf_metadata
+
+Type = gguf.GGMLQuantizationType
+ARCHITECTURES = {"qwen3_moe": "qwen3moe", "deepseek_v3": "deepseek2"}
+# Where a K block's float16 factors are, and sizes that give weights around zero.
+K_FACTORS = {Type.Q4_K: {0: 3e-4, 2: 23e-4}, Type.Q5_K: {0: 15e-5, 2: 23e-4}, Type.Q6_K: {208: 5e-5}}
+
+
+def quantised(values, kind):
+    """The gguf package cannot make K blocks, so those are random."""
+    if kind not in K_FACTORS:
+        return gguf.quantize(values, kind)
+    shape = gguf.quant_shape_to_byte_shape(values.shape, kind)
+    blocks = torch.randint(256, shape, dtype=torch.uint8).numpy().reshape(-1, gguf.GGML_QUANT_SIZES[kind][1])
+    for at, factor in K_FACTORS[kind].items():
+        blocks[:, at : at + 2] = (factor * (0.5 + torch.rand(len(blocks), 1))).half().numpy().view(np.uint8)
+    return blocks.reshape(shape)
+
+
+def save_both(folder, family, kinds, tensors_per_part=0, splits_latent=True, **changes):
+    """Matrices take `kinds` in turn. Returns the first GGUF file."""
+    config = tiny_config(family, quantization_config=..., **changes)
+    architecture = ARCHITECTURES.get(family, family)
+    writer = gguf.GGUFWriter(folder / "tiny.gguf", architecture, split_max_tensors=tensors_per_part)
+    _describe(writer, config, splits_latent)
+    number = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
+    names = gguf.TensorNameMap(number, config["num_hidden_layers"])
+    tensors = {name: each.float() for name, each in random_tensors(config).items()}
+    for turn, (name, views) in enumerate(_as_converted(tensors, config, splits_latent).items()):
+        values = torch.stack(views) if ".experts." in name else views[0]
+        values = values.flatten(0, -2) if name.endswith(("q_proj.weight", "k_proj.weight")) else values
+        name = names.get_name(name.replace("correction_bias", "correction.bias"), (".weight", ".bias"))
+        kind = kinds[turn % len(kinds)] if values.ndim > 1 and "gate_inp" not in name else Type.F32
+        kind = Type.F16 if values.shape[-1] % gguf.GGML_QUANT_SIZES[kind][0] else kind
+        writer.add_tensor(name, data := quantised(values.contiguous().numpy(), kind), raw_dtype=kind)
+        for view, rounded in zip(
+            views, torch.tensor(gguf.dequantize(data, kind)).view(len(views), -1), strict=True
+        ):
+            view.copy_(rounded.view(view.shape))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    (folder / "config.json").write_text(json.dumps(config))
+    return min(folder.glob("*.gguf"))
+
+
+def _as_converted(tensors, config, splits_latent):
+    """Views of `tensors`, by the name of the tensor that they make up."""
+    heads, converted = config["num_attention_heads"], {}
+    for name, values in tensors.items():
+        if config["model_type"] in ("llama", "granitemoe") and name.endswith(
+            ("q_proj.weight", "k_proj.weight")
+        ):
+            converted[name] = [
+                values.unflatten(0, (-1, 2, config["hidden_size"] // heads // 2)).transpose(1, 2)
+            ]
+        elif "kv_b_proj" in name and splits_latent:
+            keys, rest = values.unflatten(0, (heads, -1)).tensor_split([config["qk_nope_head_dim"]], dim=1)
+            converted |= {name.replace("kv_b", "k_b"): [keys.mT], name.replace("kv_b", "v_b"): [rest]}
+        elif "put_linear" in name:
+            parts = ["gate", "up"] if "input_linear" in name else ["down"]
+            for part, stack in zip(parts, values.chunk(len(parts), dim=1), strict=True):
+                converted[re.sub(r"block_sparse_moe\.\w+", f"mlp.experts.{part}_proj", name)] = list(stack)
+        else:
+            converted.setdefault(re.sub(r"experts\.\d+", "experts", name), []).append(values)
+    return converted
+
+
+def _describe(writer, config, splits_latent):
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("smollm")
+    vocabulary = gguf_metadata(byte_tokenizer(), "smollm")
+    # llama.cpp wants a merge, whose token takes the place of a byte that UTF-8 never has.
+    writer.add_token_list([token.replace("ÿ", "ĀĀ") for token in vocabulary["tokenizer.ggml.tokens"]])
+    writer.add_token_types(vocabulary["tokenizer.ggml.token_type"])
+    writer.add_token_merges(["Ā Ā"])
+    writer.add_eos_token_id(config["eos_token_id"])
+    writer.add_chat_template(byte_tokenizer().chat_template)
+    setters = {
+        "max_position_embeddings": "context_length", "hidden_size": "embedding_length",
+        "num_hidden_layers": "block_count", "intermediate_size": "feed_forward_length",
+        "num_attention_heads": "head_count", "rms_norm_eps": "layer_norm_rms_eps",
+        "rope_theta": "rope_freq_base", "num_local_experts": "expert_count", "num_experts": "expert_count",
+        "n_routed_experts": "expert_count", "num_experts_per_tok": "expert_used_count",
+        "moe_intermediate_size": "expert_feed_forward_length", "attention_multiplier": "attention_scale",
+        "embedding_multiplier": "embedding_scale", "residual_multiplier": "residual_scale",
+        "logits_scaling": "logit_scale", "vocab_size": "vocab_size",
+        "first_k_dense_replace": "leading_dense_block_count", "q_lora_rank": "q_lora_rank",
+        "kv_lora_rank": "kv_lora_rank", "n_shared_experts": "expert_shared_count",
+        "n_group": "expert_group_count", "topk_group": "expert_group_used_count",
+        "routed_scaling_factor": "expert_weights_scale", "norm_topk_prob": "expert_weights_norm",
+        "qk_rope_head_dim": "rope_dimension_count",
+    }  # fmt: skip
+    for key in setters.keys() & config.keys():
+        getattr(writer, f"add_{setters[key]}")(config[key])
+    if yarn := config.get("rope_scaling"):
+        writer.add_rope_scaling_type(gguf.RopeScalingType.YARN)
+        writer.add_rope_scaling_factor(yarn["factor"])
+        writer.add_rope_scaling_orig_ctx_len(yarn["original_max_position_embeddings"])
+    kv_heads, keys, values = config["num_key_value_heads"], config.get("head_dim"), config.get("head_dim")
+    if rank := config.get("kv_lora_rank"):
+        writer.add_expert_gating_func(gguf.ExpertGatingFuncType.SIGMOID)
+        writer.add_rope_scaling_yarn_log_mul(0.1 * yarn["mscale_all_dim"])
+        keys, values = config["qk_nope_head_dim"] + config["qk_rope_head_dim"], config["v_head_dim"]
+        if splits_latent:
+            writer.add_key_length_mla(keys)
+            writer.add_value_length_mla(values)
+            kv_heads, keys, values = 1, rank + config["qk_rope_head_dim"], rank
+    writer.add_head_count_kv(kv_heads)
+    if keys:
+        writer.add_key_length(keys)
+        writer.add_value_length(values)

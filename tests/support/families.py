@@ -1,0 +1,122 @@
+"""A tiny random checkpoint of each family, under the published names and in the published formats."""
+
+import json
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from transformers import AutoModelForCausalLM
+
+from tests.support.models import byte_tokenizer
+from tests.support.published import published_tensors
+
+KIMI_K3 = Path(__file__).parents[1] / "data/kimi-k3-tiny"
+
+COMMON = {
+    "vocab_size": 257, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 3,
+    "num_attention_heads": 8, "num_key_value_heads": 2, "max_position_embeddings": 4096, "rms_norm_eps": 1e-6,
+    "rope_theta": 500.0, "tie_word_embeddings": False, "torch_dtype": "bfloat16", "eos_token_id": 256,
+}  # fmt: skip
+FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [32, 32]}
+YARN = {
+    "type": "yarn",
+    "factor": 32.0,
+    "original_max_position_embeddings": 128,
+    "beta_fast": 32.0,
+    "beta_slow": 1.0,
+}
+TINY = {
+    "llama": {},
+    "qwen2": {"tie_word_embeddings": True},
+    "qwen3": {"head_dim": 24, "rope_scaling": YARN},
+    "qwen3_moe": {
+        "head_dim": 16, "num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 64,
+        "norm_topk_prob": True, "mlp_only_layers": [1], "quantization_config": FP8,
+    },
+    "granitemoe": {
+        "num_local_experts": 6, "num_experts_per_tok": 3, "intermediate_size": 41,
+        "tie_word_embeddings": True, "attention_multiplier": 0.2, "embedding_multiplier": 3.0,
+        "residual_multiplier": 0.6, "logits_scaling": 0.7,
+    },
+    "gpt_oss": {
+        "head_dim": 16, "num_local_experts": 6, "num_experts_per_tok": 2, "swiglu_limit": 7.0,
+        "sliding_window": 128, "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+        "rope_scaling": YARN | {"truncate": False}, "attention_bias": True,
+        "quantization_config": {"quant_method": "mxfp4", "modules_to_not_convert": ["lm_head"]},
+    },
+    "deepseek_v3": {
+        "num_key_value_heads": 8, "q_lora_rank": 32, "kv_lora_rank": 32, "qk_nope_head_dim": 24,
+        "qk_rope_head_dim": 32, "v_head_dim": 20, "n_routed_experts": 12, "num_experts_per_tok": 3,
+        "n_group": 4, "topk_group": 2, "n_shared_experts": 1, "moe_intermediate_size": 64,
+        "first_k_dense_replace": 1, "routed_scaling_factor": 2.5, "norm_topk_prob": True,
+        "scoring_func": "sigmoid", "rope_scaling": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0},
+        "quantization_config": FP8,
+    },
+    "deepseek_v4": {
+        "num_hidden_layers": 4, "compress_ratios": [0, 4, 128, 4, 0], "num_key_value_heads": 1,
+        "head_dim": 32, "qk_rope_head_dim": 8, "q_lora_rank": 32, "o_groups": 2, "o_lora_rank": 32,
+        "sliding_window": 128, "index_n_heads": 32, "index_head_dim": 16, "index_topk": 12,
+        "compress_rope_theta": 4000.0, "rope_scaling": YARN, "hc_mult": 4, "hc_sinkhorn_iters": 20,
+        "hc_eps": 1e-6, "num_hash_layers": 2, "n_routed_experts": 6, "num_experts_per_tok": 2,
+        "n_shared_experts": 1, "moe_intermediate_size": 64, "intermediate_size": 64,
+        "routed_scaling_factor": 1.5, "scoring_func": "sqrtsoftplus", "swiglu_limit": 2.0,
+        "expert_dtype": "fp4", "quantization_config": FP8 | {"scale_fmt": "ue8m0"},
+    },
+}  # fmt: skip
+
+
+def tiny_config(family, **changes):
+    config = {"model_type": family} | COMMON | TINY[family] | changes
+    return {key: value for key, value in config.items() if value is not ...}
+
+
+def random_tensors(config):
+    torch.manual_seed(0)
+    return {name: _random(name, *kind, config) for name, kind in published_tensors(config).items()}
+
+
+def save_tiny(folder, family, **changes):
+    """In two shards. A change to `...` leaves a key out."""
+    config = tiny_config(family, **changes)
+    tensors, places = random_tensors(config), {}
+    folder.mkdir(parents=True, exist_ok=True)
+    for number, names in enumerate((list(tensors)[::2], list(tensors)[1::2]), start=1):
+        shard = f"model-{number:05}-of-00002.safetensors"
+        save_file({name: tensors[name] for name in names}, folder / shard, {"format": "pt"})
+        places |= dict.fromkeys(names, shard)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": places}))
+    (folder / "config.json").write_text(json.dumps(config))
+    byte_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def _random(name, dtype, shape, config):
+    """Large enough that gates saturate and limits bite."""
+    if name.endswith("tid2eid"):
+        return torch.rand(shape[0], config["n_routed_experts"]).topk(shape[1]).indices
+    if name.endswith(("_scales", ".scale")):
+        lowest = 124 if name.endswith("_scales") and "gate_up" in name else 121
+        return torch.randint(lowest, lowest + 3, shape, dtype=torch.uint8).view(dtype)
+    if dtype in (torch.uint8, torch.int8):
+        return torch.randint(256, shape, dtype=torch.uint8).view(dtype)
+    if dtype == torch.float8_e4m3fn:
+        return (30 * torch.randn(shape) / shape[-1] ** 0.5).to(dtype)
+    if name.endswith("scale_inv"):
+        return 0.02 + 0.04 * torch.rand(shape)
+    if "norm" in name or name.endswith("_scale"):
+        return (1 + 0.2 * torch.randn(shape)).to(dtype)
+    return (torch.randn(shape) * (1.3 * shape[-1] ** -0.5 if shape[1:] else 0.3)).to(dtype)
+
+
+@torch.inference_mode()
+def transformers_logits(folder, tokens):
+    """It reads the same files, unpacks them itself, and must find each tensor that it has and no other."""
+    model, found = AutoModelForCausalLM.from_pretrained(
+        folder,
+        dtype=torch.float32,
+        output_loading_info=True,
+        attn_implementation="eager",
+        experts_implementation="eager",
+    )
+    assert not any(found.values()), found
+    return model.float()(torch.tensor([tokens])).logits[0]
