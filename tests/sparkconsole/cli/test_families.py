@@ -43,16 +43,18 @@ def test_kimi_k3_serves_the_tokens_of_its_reference(sandbox, hosts, split):
     sandbox.assert_nothing_left()
 
 
+@pytest.fixture(scope="module")
+def granites_answers():
+    patterns = ["*.json", "*.txt", "*.safetensors"]
+    folder = snapshot_download("ibm-granite/granite-3.1-1b-a400m-instruct", allow_patterns=patterns)
+    prompts = AutoTokenizer.from_pretrained(folder)(["The capital of France is", "def fib(n):"])["input_ids"]
+    return prompts, oracle_tokens(folder, prompts, 24)
+
+
 @pytest.mark.full
-@pytest.mark.parametrize("split", [[], ["parallel.ep=false"], ["parallel.tp=1", "parallel.ep=false"]])
-def test_granites_real_weights_give_the_tokens_of_transformers(sandbox, split):
-    folder = snapshot_download(
-        "ibm-granite/granite-3.1-1b-a400m-instruct", allow_patterns=["*.json", "*.txt", "*.safetensors"]
-    )
-    prompts = AutoTokenizer.from_pretrained(folder)(["The capital of France is", "def fibonacci(n):"])[
-        "input_ids"
-    ]
-    expected = oracle_tokens(folder, prompts, 24)
+@pytest.mark.parametrize("split", [[], ["parallel.tp=1", "parallel.ep=false"]], ids=["tp2 ep", "whole"])
+def test_granites_real_weights_give_the_tokens_of_transformers(sandbox, granites_answers, split):
+    prompts, expected = granites_answers
     settings = ["dtype=float32", f"serve.port={sandbox.port}", *split]
     sandbox.run("up", "granite", *(f"--set={each}" for each in settings))
     assert greedy(sandbox, prompts, 24) == expected

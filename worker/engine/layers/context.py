@@ -13,6 +13,7 @@ from worker.engine.layers.cache import Caches
 from worker.engine.messages import PAGE_TOKENS
 from worker.engine.parallel.group import TensorGroup
 from worker.engine.weights.checkpoint import Checkpoint
+from worker.engine.weights.heap import return_freed_memory
 from worker.engine.weights.matrix import PLAIN, Matrix
 from worker.spec.shapes import ModelShape
 from worker.spec.sharding import Shard
@@ -75,5 +76,6 @@ class LayerContext(Generic[Shape]):
     def own_layers(self) -> Iterator[int]:
         """The numbers of this stage's layers, with progress reported as each is loaded."""
         for done, index in enumerate(self.shard.layers, start=1):
+            return_freed_memory()
             yield index
             self.on_progress(done / len(self.shard.layers))
