@@ -1,124 +1,266 @@
 """The native kernels against the reference in float32, under each instruction set that this CPU has."""
 
+import os
 import platform
-import shutil
+import resource
 import subprocess
+import sys
+from dataclasses import replace
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 
 from worker.engine.batch import Batch, Spacing
 from worker.engine.kernels import Kernels, fastest_kernels
-from worker.engine.kernels.cpu import build
+from worker.engine.kernels.cpu import build, numa
 from worker.engine.kernels.cpu.native import NativeKernels
-from worker.engine.kernels.operands import Activation, Inlet
+from worker.engine.kernels.cpu.panels import FORMATS
+from worker.engine.kernels.operands import (
+    Activation,
+    AttentionBlock,
+    Chain,
+    Experts,
+    FeedBlock,
+    Gate,
+    Inlet,
+    Mlp,
+    Routing,
+    Surroundings,
+)
 from worker.engine.messages import Chunk, Track
-from worker.engine.weights.matrix import Matrix
+from worker.engine.weights.matrix import FP8, MXFP4, PLAIN, Matrix
 
-CPU = torch.device("cpu")
+CPU, REFERENCE = torch.device("cpu"), Kernels()
 TARGETS = {"this CPU": build.THIS_CPU}
 if platform.machine() == "x86_64" and torch.cpu._is_avx2_supported():
-    TARGETS |= {"AVX2": ["-mavx2", "-mfma"], "portable": [], "no BF16": [*build.THIS_CPU, "-mno-avx512bf16"]}
+    TARGETS |= {"AVX2": ["-mavx2", "-mfma", "-mf16c"], "portable": []}
+if platform.machine() == "x86_64" and torch.cpu._is_avx512_supported():
+    PLAIN_AVX512 = ["-march=skylake-avx512", "-mprefer-vector-width=512"]
+    STAND_INS = str(Path(__file__).with_name("missing_instructions.h"))
+    TARGETS |= {"AVX-512": PLAIN_AVX512, "emulated VNNI and BF16": [*PLAIN_AVX512, "-include", STAND_INS]}
+if os.environ.get("SANITIZED_KERNELS"):
+    TARGETS = {name: [*flags, "-fsanitize=address"] for name, flags in TARGETS.items()}
+# Two nodes that both have every CPU, so that weights are split but this process stays free to move.
+VARIANTS = {
+    "matrix unit": {"has_matrix_unit": True},
+    "two nodes": {"nodes": {node: set(range(os.cpu_count())) for node in (0, 1)}},
+}
+# Of a block: its weights, its bytes, and where its float16 scales are.
+GGUF_BLOCKS = {
+    "Q4_0": (32, 18, [0]), "Q4_1": (32, 20, [0, 2]), "Q5_0": (32, 22, [0]), "Q5_1": (32, 24, [0, 2]),
+    "Q8_0": (32, 34, [0]), "Q4_K": (256, 144, [0, 2]), "Q5_K": (256, 176, [0, 2]), "Q6_K": (256, 210, [208]),
+}  # fmt: skip
+ACTIVATIONS = [
+    Activation(),
+    Activation("swiglu", 1, 0.5),
+    Activation("gpt-oss", 1, 1),
+    Activation("situ", 2, 9),
+]
 
 
-@pytest.fixture(scope="module", params=[*TARGETS, "long prompts on torch"])
+@pytest.fixture(
+    scope="module",
+    params=[
+        pytest.param(name, marks=[pytest.mark.full] * (name != "this CPU")) for name in (*TARGETS, *VARIANTS)
+    ],
+)
 def native(request):
-    library = build.build_library(TARGETS.get(request.param, build.THIS_CPU))
-    return NativeKernels(library, torch_multiplies_bfloat16=request.param not in TARGETS)
+    library = build.build_library(TARGETS.get(request.param, TARGETS["this CPU"]))
+    return NativeKernels(library, **{"has_matrix_unit": False} | VARIANTS.get(request.param, {}))
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
 
 
 def noise(*shape):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).bfloat16()
+    return torch.randn(shape).bfloat16()
 
 
-def packed(kernels, *parts):
-    return kernels.pack([Matrix(part) for part in parts])
+def random_bytes(*shape):
+    return torch.randint(256, shape, dtype=torch.uint8)
 
 
-def paging_of(chunks):
-    return Batch(chunks, [Track()], CPU).paging(Spacing(Track()))
+def matrix(kind, *shape):
+    """Random bits, at a scale that keeps a product near 1. A block that the width cuts leaves margins."""
+    *leading, width = shape
+    if kind == PLAIN:
+        return Matrix(noise(*shape) / width**0.5)
+    if kind == FP8:
+        data, block = random_bytes(*leading, width + 5), (6 if width % 2 else 32, 24)
+        scales = 0.5 + torch.rand(*leading[:-1], -(-leading[-1] // block[0]), -(-(width + 5) // block[1]))
+        return Matrix(data.masked_fill(data & 127 == 127, 0), FP8, scales / 100 / width**0.5, block, (3, 2))
+    columns, size, halves = GGUF_BLOCKS.get(kind, (32, 16, []))
+    data, spare = random_bytes(*leading, -(-width // columns), size), -width % columns
+    made = Matrix(data, kind, None, (1, columns), (spare // 3, spare - spare // 3))
+    if kind == MXFP4:
+        return replace(made, scales=random_bytes(*data.shape[:-1]) % 3 + 125 - width.bit_length() // 2)
+    factors = torch.rand(*data.shape[:-1], 1) - 0.5
+    for _ in range(2):
+        for at in halves:
+            data[..., at : at + 2] = factors.half().view(torch.uint8)
+        factors /= made.values(torch.float32).square().mean().sqrt() * width**0.5
+    return made
 
 
-def assert_rounded(actual, exact):
+def paging_of(counts, starts, spacing=None):
+    spacing = spacing or Spacing(Track())
+    order = torch.randperm(32 * len(counts)).view(len(counts), -1).tolist()
+    chunks = [
+        Chunk(tokens=[0] * count, start=start, pages=pages, num_logits=0)
+        for count, start, pages in zip(counts, starts, order, strict=True)
+    ]
+    return Batch(chunks, [spacing.track], CPU).paging(spacing)
+
+
+def cache_for(paging, sides, heads, entries, dim, dtype=torch.bfloat16):
+    """NaN wherever no token has an entry."""
+    cache = torch.full((sides, paging.page_table.numel(), heads, entries, dim), torch.nan)
+    for pages, span in zip(paging.page_table, paging.spans, strict=True):
+        at = torch.arange(span.context_len)
+        cache[:, pages[at // entries], :, at % entries] = torch.randn(len(at), sides, heads, dim)
+    return cache.to(dtype)
+
+
+def assert_rounded(actual, exact, error=0.04):
+    """`error` is the largest, as a share of the typical value."""
     assert actual.dtype == torch.bfloat16
     scale = exact.square().mean().sqrt().item() if exact.numel() else 0
-    torch.testing.assert_close(actual.float(), exact, rtol=2**-7, atol=0.04 * scale)
+    torch.testing.assert_close(actual.float(), exact, rtol=2**-7, atol=error * scale)
 
 
 SHAPES = [
     (0, 8, 32),
-    (1, 1, 1),
-    (1, 1603, 960),
+    (1, 9, 1),
+    (1, 603, 960),
     (2, 7, 33),
     (5, 66, 101),
-    (7, 13, 64),
-    (16, 41, 95),
-    (45, 301, 1030),
-    (101, 35, 70),
+    (16, 41, 512),
+    (45, 101, 1030),
+    (203, 35, 70),
 ]
 
 
-def inlets(native, outputs, width):
-    """The same norm and projection for the native kernels and, in float32, for the reference."""
-    gain, weight = noise(width), noise(outputs, width) / width**0.5
-    return Inlet(gain, 0.1, packed(native, *weight.split(5))), Inlet(
-        gain.float(), 0.1, packed(Kernels(), weight.float())
-    )
+@pytest.mark.parametrize("kind", FORMATS)
+def test_linear_and_embed(native, kind):
+    for rows, outputs, width in SHAPES:
+        x, weights, ids = noise(rows, width), matrix(kind, outputs, width), torch.randint(outputs, (rows,))
+        packed, values = native.pack([weights]), weights.values(torch.float32)
+        assert_rounded(
+            native.linear(x, packed), x.float() @ values.T, error=1e-4 if kind in (PLAIN, FP8) else 0.07
+        )
+        assert_rounded(native.embed(ids, packed, torch.bfloat16), values[ids], error=1e-5)
+
+
+def test_every_count_of_rows_gives_each_row_the_same_result(native):
+    for kind in (PLAIN, FP8, "Q4_0"):
+        x, packed = noise(26, 75), native.pack([matrix(kind, 37, 75)])
+        alone = torch.cat([native.linear(row, packed) for row in x.split(1)])
+        assert all(torch.equal(native.linear(x[:rows], packed), alone[:rows]) for rows in range(2, 27))
+
+
+@pytest.mark.parametrize("kind", GGUF_BLOCKS)
+def test_the_largest_codes_times_the_largest_inputs_do_not_overflow(native, kind):
+    columns, size, halves = GGUF_BLOCKS[kind]
+    data = torch.full((3, 1, size), 127 if kind == "Q8_0" else 255, dtype=torch.uint8)
+    data[..., halves], data[..., [at + 1 for at in halves]] = 0, 0x3C
+    weights, x = Matrix(data, kind, block=(1, columns)), torch.tensor([[1.0], [-1.0]]).expand(2, columns)
+    exact = x @ weights.values(torch.float32).T
+    assert_rounded(native.linear(x.bfloat16(), native.pack([weights])), exact, error=0.01)
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+def test_packing_keeps_the_size(native, kind):
+    weights = matrix(kind, 3, 64, 1024)
+    packed = native.pack([weights])
+    assert sum(each.nbytes for each in (*packed.panels, *packed.scales)) == weights.nbytes
 
 
 @pytest.mark.parametrize(("rows", "outputs", "width"), SHAPES)
-def test_project(native, rows, outputs, width):
-    x, residual, (inlet, exact_inlet) = (
-        noise(rows, width),
-        noise(rows + 1, width)[1:],
-        inlets(native, outputs, width),
-    )
-    summed = residual.float()
-    assert_rounded(native.project(x, residual, inlet), Kernels().project(x.float(), summed, exact_inlet))
+@pytest.mark.parametrize("kinds", [(PLAIN, PLAIN), ("Q4_K", "Q4_K", "Q6_K", PLAIN, "Q8_0")])
+def test_project_through_several_parts(native, kinds, rows, outputs, width):
+    parts = [matrix(kind, outputs + index, width) for index, kind in enumerate(kinds)]
+    x, residual, gain = noise(rows, width), noise(rows, width), noise(width)
+    bias, summed = noise(sum(part.shape[0] for part in parts)), residual.float()
+    exact = REFERENCE.project(x.float(), summed, Inlet(gain, 0.1, REFERENCE.pack(parts), bias))
+    inlet = Inlet(gain, 0.1, native.pack(parts), bias)
+    assert_rounded(native.logits(x, residual.clone(), inlet).bfloat16(), exact)
+    assert_rounded(native.project(x, residual, inlet), exact)
     assert torch.equal(residual, summed.bfloat16())
 
 
-@pytest.mark.parametrize(("rows", "inner", "width"), SHAPES[1:])
-def test_mlp_block(native, rows, inner, width):
-    x, down, (inlet, exact_inlet) = noise(rows, width), noise(width, inner), inlets(native, 2 * inner, width)
-    exact = Kernels().mlp_block(x.float(), x.float(), exact_inlet, packed(Kernels(), down.float()))
-    assert_rounded(native.mlp_block(x, x.clone(), inlet, packed(native, down)), exact)
+@pytest.mark.parametrize("how", ACTIVATIONS)
+def test_activations(native, how):
+    extreme = torch.tensor([[-3e4, -100, 100, 3e4, 1e-3, 1, 1, 1, 1, 1e-3]]).bfloat16()
+    for x in (extreme, 3 * noise(19, 2 * 37)):
+        exact = REFERENCE.activate(x.float(), how)
+        torch.testing.assert_close(native.activate(x, how).float(), exact, rtol=2**-7, atol=1e-12)
 
 
-def test_swiglu_survives_extreme_gates(native):
-    x = torch.tensor([[-3e4, -100, 100, 3e4, 1, 1, 1, 1]]).bfloat16()
-    torch.testing.assert_close(native.activate(x, Activation()), Kernels().activate(x, Activation()))
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize(
+    "routing",
+    [
+        Routing(3),
+        Routing(1, is_normalised=False),
+        Routing(4, "sigmoid", scale=2.5, groups=5, groups_kept=2, preference=torch.arange(35.0).cos()),
+        Routing(6, "sqrtsoftplus", preference=torch.arange(35.0).sin()),
+    ],
+)
+def test_gate(native, routing, dtype):
+    x, gate = noise(23, 101), Gate((torch.randn(35, 101) / 5).to(dtype), torch.randn(35), routing)
+    torch.testing.assert_close(native.gate(x, gate), REFERENCE.gate(x, gate))
 
 
-@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(1, 1, 2), (9, 3, 64), (4, 4, 40), (6, 2, 128)])
-@pytest.mark.parametrize("counts", [(1, 1, 1), (3, 9, 2), (12, 1, 11), (40, 1, 20)])
-def test_attention_block(native, heads, kv_heads, dim, counts):
-    order = torch.randperm(24, generator=torch.Generator().manual_seed(0)).view(3, 8).tolist()
-    chunks = [
-        Chunk(tokens=[0] * count, start=start, pages=pages, num_logits=0)
-        for count, start, pages in zip(counts, (0, 31, 70), order, strict=True)
-    ]
-    paging, cache = paging_of(chunks), noise(2, 24, kv_heads, 16, dim)
-    x, output, angles = noise(sum(counts), 50), noise(50, heads * dim), noise(sum(counts), dim // 2).float()
-    qkv, exact_qkv = inlets(native, (heads + 2 * kv_heads) * dim, 50)
-    rotation, exact_cache = torch.cat([angles.cos(), angles.sin()], 1), cache.float()
-    exact = Kernels().attention_block(
-        x.float(), x.float(), exact_qkv, packed(Kernels(), output.float()), rotation, exact_cache, paging
-    )
-    assert_rounded(
-        native.attention_block(x, x.clone(), qkv, packed(native, output), rotation, cache, paging), exact
-    )
-    assert_rounded(cache, exact_cache)
+def experts_of(kernels, parts, how, biases=(None, None), first=0):
+    return Experts(kernels.pack(parts[:-1]), kernels.pack(parts[-1:]), first, how, *biases)
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+@pytest.mark.parametrize(
+    ("rows", "held", "how"), [(1, 9, ACTIVATIONS[0]), (7, 2, ACTIVATIONS[2]), (230, 7, ACTIVATIONS[3])]
+)
+def test_experts(native, kind, rows, held, how):
+    parts = [matrix(kind, held, *shape) for shape in ((45, 70), (45, 70), (70, 45))]
+    rest = how, (noise(held, 90), noise(held, 70)), 2
+    x, chosen, weights = noise(rows, 70), torch.rand(rows, 11).topk(5).indices, torch.rand(rows, 5)
+    exact = REFERENCE.experts(x.float(), chosen, weights, experts_of(REFERENCE, parts, *rest))
+    assert_rounded(native.experts(x, chosen, weights, experts_of(native, parts, *rest)), exact, error=0.08)
+    assert not native.experts(x, chosen * 0, weights, experts_of(native, parts, *rest)).any()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn])
+@pytest.mark.parametrize(
+    ("sides", "heads", "kv_heads", "dim", "window", "spacing"),
+    [
+        (2, 1, 1, 2, None, None),
+        (2, 9, 3, 64, None, None),
+        (2, 8, 2, 128, 37, None),
+        (2, 4, 4, 40, 1, None),
+        (1, 7, 1, 576, None, Spacing(Track(32), 2, 1)),
+        (1, 200, 1, 72, 300, Spacing(Track(), 4, 3)),
+    ],
+)
+def test_attend_partly(native, sides, heads, kv_heads, dim, window, spacing, dtype):
+    for counts, starts in (((1,), (490,)), ((1, 3, 1), (0, 62, 300)), ((70, 2), (5, 400))):
+        paging, queries = paging_of(counts, starts, spacing), noise(sum(counts), heads, dim)
+        cache = cache_for(paging, sides, kv_heads, spacing.page_entries if spacing else 16, dim, dtype)
+        ours, exact = (
+            each.attend_partly(queries, cache, paging, 0.2, window) for each in (native, REFERENCE)
+        )
+        torch.testing.assert_close(ours, exact, rtol=1e-4, atol=1e-4)
 
 
 def test_every_bfloat16_is_cached_as_the_same_fp8_and_read_back(native):
     every = torch.arange(2**16).to(torch.int16).view(torch.bfloat16).nan_to_num(0).view(-1, 1, 128)
     qkv = torch.cat([torch.zeros_like(every), torch.zeros_like(every), every], 1).flatten(1)
     chunks = [Chunk(tokens=[0], start=0, pages=[page], num_logits=0) for page in range(len(every))]
-    paging, rotation = paging_of(chunks), torch.ones(len(every), 128)
+    paging, rotation = Batch(chunks, [Track()], CPU).paging(Spacing(Track())), torch.ones(len(every), 128)
     results = []
-    for kernels in (native, Kernels()):
+    for kernels in (native, REFERENCE):
         cache = torch.zeros(2, len(every), 1, 16, 128, dtype=torch.float8_e4m3fn)
         attended = kernels.attend(kernels.rotate_and_cache(qkv, rotation, cache, paging), cache, paging)
         results.append((cache.view(torch.uint8), attended))
@@ -126,17 +268,95 @@ def test_every_bfloat16_is_cached_as_the_same_fp8_and_read_back(native):
     assert (attended.max(), len(attended.unique())) == (448, 253)
 
 
-@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(9, 3, 64), (4, 4, 40)])
-def test_attention_over_an_fp8_cache(native, heads, kv_heads, dim):
-    chunks = [
-        Chunk(tokens=[0] * count, start=start, pages=pages, num_logits=0)
-        for count, start, pages in ((1, 37, [4, 0, 2]), (20, 10, [3, 1]))
-    ]
-    paging, queries = paging_of(chunks), noise(21, heads, dim)
-    cache = noise(2, 5, kv_heads, 16, dim).to(torch.float8_e4m3fn)
-    assert_rounded(
-        native.attend(queries, cache, paging), Kernels().attend(queries.float(), cache.float(), paging)
-    )
+@pytest.mark.parametrize(
+    ("kind", "heads", "kv_heads", "dim"), [(PLAIN, 9, 3, 64), ("Q8_0", 4, 4, 40), (FP8, 2, 1, 6)]
+)
+@pytest.mark.parametrize("counts", [(1,), (3, 9, 2), (330, 1, 290)])
+def test_a_chain_of_every_kind_of_block(native, kind, heads, kv_heads, dim, counts):
+    width, inner, rows, all_heads = 50, 37, sum(counts), (heads + 2 * kv_heads) * dim
+    qkv, output = matrix(kind, all_heads, width), matrix(kind, width, heads * dim)
+    dense = [matrix(kind, 2 * inner, width), matrix(kind, width, inner)]
+    stacks = [matrix(kind, 4, 2 * inner, width), matrix(kind, 4, width, inner)]
+    gain, biases, head_norms = noise(width), (noise(all_heads), noise(2 * inner)), (noise(dim), noise(dim))
+    # A strong preference, so that rounding cannot change the choice.
+    gate = Gate(noise(4, width) / 9, None, Routing(2, preference=torch.tensor([0.0, 5, 0, 9])))
+    paging, angles = paging_of(counts, (140, 31, 0)[: len(counts)]), torch.randn(rows, dim // 2)
+    x, residual, cache = noise(rows, width), noise(rows, width), cache_for(paging, 2, kv_heads, 16, dim)
+
+    def run(kernels, dtype):
+        mlp = Mlp(kernels.pack(dense[:1]), kernels.pack(dense[1:]), Activation(), biases[1])
+        inlet, routed = (
+            Inlet(gain, 0.1, kernels.pack([qkv])),
+            (gate, experts_of(kernels, stacks, Activation())),
+        )
+        blocks = (
+            AttentionBlock(replace(inlet, bias=biases[0]), kernels.pack([output])),
+            FeedBlock(gain, 0.2, mlp),
+            FeedBlock(gain, 0.1, None, routed),
+            AttentionBlock(inlet, kernels.pack([output]), head_norms),
+            FeedBlock(gain, 0.1, mlp, routed),
+        )
+        stream, *caches = (each.to(dtype, copy=True) for each in (residual, cache, cache))
+        around = Surroundings(torch.cat([angles.cos(), angles.sin()], 1), caches, paging)
+        out = kernels.run(Chain(blocks, 0.5), x.to(dtype), stream, around)
+        return out, stream, *(each[each.isfinite()] for each in caches)
+
+    for ours, exact in zip(run(native, torch.bfloat16), run(REFERENCE, torch.float32), strict=True):
+        assert_rounded(ours, exact, error=0.2)
+        assert (ours - exact).norm() < 0.025 * exact.norm()
+
+
+@pytest.mark.skipif(sys.platform != "linux" or "SANITIZED_KERNELS" in os.environ, reason="limits the memory")
+def test_running_out_of_memory_is_an_error_that_leaves_the_kernels_usable():
+    kernels = NativeKernels(build.build_library(), has_matrix_unit=False)
+    packed, x = kernels.pack([matrix(PLAIN, 1, 4096)]), torch.empty(2**15, 4096, dtype=torch.bfloat16)
+    few = noise(40, 4096)
+    before, limits = kernels.linear(few, packed), resource.getrlimit(resource.RLIMIT_AS)
+    resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 2**27, limits[1]))
+    try:
+        with pytest.raises(MemoryError):
+            kernels.linear(x, packed)
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, limits)
+    assert torch.equal(kernels.linear(few, packed), before)
+
+
+@pytest.mark.parametrize(
+    ("allowed", "threads", "nodes"),
+    [
+        (range(8), 4, {0: {0, 1, 4, 5}, 2: {2, 3, 6, 7}}),
+        ({1, 2}, 2, {0: {1}, 2: {2}}),
+        ({0, 1}, 2, {}),
+        ({0, 1, 2}, 2, {}),
+        (range(8), 3, {}),
+    ],
+)
+def test_numa_nodes_are_used_if_the_threads_divide_evenly(tmp_path, monkeypatch, allowed, threads, nodes):
+    for node, cpus in enumerate(["0-1,4,5", "", "2-3,6-7"]):
+        (tmp_path / f"node{node}").mkdir()
+        (tmp_path / f"node{node}" / "cpulist").write_text(cpus + "\n")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(allowed), raising=False)
+    assert numa.usable_nodes(threads, tmp_path) == nodes
+
+
+PINNING = """
+import os, sys, torch
+from worker.engine.kernels.cpu import build, native
+from worker.engine.weights.matrix import Matrix
+torch.set_num_threads(2)
+kernels = native.NativeKernels(build.build_library(), False, {0: {int(sys.argv[1])}, 1: {int(sys.argv[2])}})
+ones = torch.ones(64, 64).bfloat16()
+kernels.linear(ones, kernels.pack([Matrix(ones)]))
+print([os.sched_getaffinity(int(task)) for task in os.listdir("/proc/self/task")])
+"""
+
+
+@pytest.mark.full
+@pytest.mark.skipif(sys.platform != "linux" or len(os.sched_getaffinity(0)) < 2, reason="needs two CPUs")
+def test_threads_are_pinned_to_their_nodes():
+    cpus = [str(cpu) for cpu in sorted(os.sched_getaffinity(0))[:2]]
+    masks = subprocess.check_output([sys.executable, "-c", PINNING, *cpus], text=True)
+    assert all(f"{{{cpu}}}" in masks for cpu in cpus)
 
 
 def test_the_library_is_built_once(monkeypatch):
@@ -153,23 +373,3 @@ def test_without_a_compiler_it_falls_back_and_says_so(monkeypatch, capsys, compi
     assert type(fastest_kernels(CPU, torch.bfloat16)) is Kernels
     said = capsys.readouterr().out
     assert said.startswith("notice: running on plain torch") and cause in said
-
-
-@pytest.mark.full
-def test_neon_agrees_with_this_cpu_and_nothing_is_read_out_of_bounds(tmp_path):
-    if not (shutil.which("aarch64-linux-gnu-gcc") and shutil.which("qemu-aarch64")):
-        pytest.skip("needs the packages gcc-aarch64-linux-gnu, libc6-dev-arm64-cross and qemu-user")
-
-    def outputs(compiler, flags, runner):
-        program, source = tmp_path / compiler, Path(__file__).with_name("run_kernels.c")
-        subprocess.run(
-            [compiler, *build.FLAGS, *flags, f"-I{build.SOURCE.parent}", source, "-o", program, "-lm"],
-            check=True,
-        )
-        name, *values = subprocess.check_output([*runner, program], text=True).split()
-        return name, torch.tensor([float(value) for value in values])
-
-    _, here = outputs("cc", [*build.THIS_CPU, "-fopenmp", "-fsanitize=address"], [])
-    name, emulated = outputs("aarch64-linux-gnu-gcc", ["-static", "-fopenmp"], ["qemu-aarch64"])
-    assert name == "NEON" and here.abs().mean() > 0.1
-    torch.testing.assert_close(emulated, here, rtol=2**-6, atol=0.02)

@@ -1,11 +1,13 @@
 """What kernels take besides tensors."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from torch import Tensor
 
+from worker.engine.batch import Paging
 from worker.engine.weights.matrix import Matrix
 
 
@@ -49,6 +51,15 @@ class Routing:
 
 
 @dataclass(frozen=True)
+class Gate:
+    """A router."""
+
+    weight: Tensor  # bfloat16 or float32
+    bias: Tensor | None
+    routing: Routing
+
+
+@dataclass(frozen=True)
 class Experts:
     """A rank's routed experts, stacked. They are those of the model from number `first` on."""
 
@@ -58,3 +69,47 @@ class Experts:
     activation: Activation
     gate_and_up_bias: Tensor | None = None
     down_bias: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Mlp:
+    gate_and_up: Packed
+    down: Packed
+    activation: Activation
+    gate_and_up_bias: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class AttentionBlock:
+    """Plain causal attention, with an entry for every token."""
+
+    qkv: Inlet
+    output: Packed
+    head_norms: tuple[Tensor, Tensor] | None = None  # the weights for queries and for keys
+
+
+@dataclass(frozen=True)
+class FeedBlock:
+    """An RMS norm, and then a dense layer, routed experts, or the sum of both."""
+
+    norm_weight: Tensor
+    eps: float
+    dense: Mlp | None
+    routed: tuple[Gate, Experts] | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Chain:
+    """Each block adds its input to the residual stream, and its output x `gain` is the next one's input."""
+
+    blocks: tuple[AttentionBlock | FeedBlock, ...]
+    gain: float = 1
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What a chain's attention needs in a step."""
+
+    rotation: Tensor
+    caches: Sequence[Tensor]  # one for each block of attention
+    paging: Paging

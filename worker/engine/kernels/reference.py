@@ -14,7 +14,19 @@ from torch import Tensor
 
 from worker.engine.batch import Paging
 from worker.engine.kernels.delta import delta_chunks, delta_step
-from worker.engine.kernels.operands import Activation, Experts, Inlet, Packed, Routing
+from worker.engine.kernels.operands import (
+    Activation,
+    AttentionBlock,
+    Chain,
+    Experts,
+    FeedBlock,
+    Gate,
+    Inlet,
+    Mlp,
+    Packed,
+    Routing,
+    Surroundings,
+)
 from worker.engine.kernels.partial import Attended, softmax_with_weight
 from worker.engine.weights.matrix import PLAIN, Matrix
 
@@ -85,6 +97,10 @@ class Kernels:
             weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
         return chosen, weights * how.scale
 
+    def gate(self, x: Tensor, gate: Gate, chosen: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """`route` from the tokens. In float32, since rounding would change which experts win."""
+        return self.route(F.linear(x.float(), gate.weight.float(), gate.bias), gate.routing, chosen)
+
     def experts(self, x: Tensor, chosen: Tensor, weights: Tensor, held: Experts) -> Tensor:
         """The weighted sum over those of a token's experts that are held here."""
         out, own = torch.zeros_like(x, dtype=torch.float32), chosen - held.first
@@ -119,6 +135,14 @@ class Kernels:
         pages = paging.page_table[paging.owners[rows, None], at // size]
         found = _bits(cache)[0, pages, 0, at % size].view(cache.dtype).float()
         return found.masked_fill(entries[..., None] < 0, 0)
+
+    def norm_heads(self, qkv: Tensor, weights: tuple[Tensor, Tensor], eps: float, kv_heads: int) -> Tensor:
+        """Each query head by the first of `weights`, and each key head by the second."""
+        *heads, values = qkv.unflatten(1, (-1, len(weights[0]))).tensor_split(
+            [-2 * kv_heads, -kv_heads], dim=1
+        )
+        normed = [self.norm(own, weight, eps) for own, weight in zip(heads, weights, strict=True)]
+        return torch.cat([*normed, values], dim=1).flatten(1)
 
     def rotate_and_cache(self, qkv: Tensor, rotation: Tensor, cache: Tensor, paging: Paging) -> Tensor:
         """`qkv` is [tokens, query, key and value heads x width]. Returns [tokens, query heads, width]."""
@@ -213,21 +237,41 @@ class Kernels:
         out = self.linear(self.add_norm(x, residual, through.norm_weight, through.eps), through.packed)
         return out if through.bias is None else out.add_(through.bias)
 
-    def mlp_block(self, x: Tensor, residual: Tensor, gate_and_up: Inlet, down: Packed) -> Tensor:
-        return self.linear(self.activate(self.project(x, residual, gate_and_up), Activation()), down)
+    def logits(self, x: Tensor, residual: Tensor, head: Inlet) -> Tensor:
+        """As `project`, but the result may be in float32."""
+        return self.project(x, residual, head)
 
-    def attention_block(
-        self,
-        x: Tensor,
-        residual: Tensor,
-        qkv: Inlet,
-        output: Packed,
-        rotation: Tensor,
-        cache: Tensor,
-        paging: Paging,
-    ) -> Tensor:
-        queries = self.rotate_and_cache(self.project(x, residual, qkv), rotation, cache, paging)
-        return self.linear(self.attend(queries, cache, paging), output)
+    def mlp(self, x: Tensor, mlp: Mlp) -> Tensor:
+        both = self.linear(x, mlp.gate_and_up)
+        if mlp.gate_and_up_bias is not None:
+            both += mlp.gate_and_up_bias
+        return self.linear(self.activate(both, mlp.activation), mlp.down)
+
+    def run(self, chain: Chain, x: Tensor, residual: Tensor, around: Surroundings | None) -> Tensor:
+        """The last block's output, without the gain. `residual` changes in place."""
+        caches = iter(around.caches if around else ())
+        for index, block in enumerate(chain.blocks):
+            if index and chain.gain != 1:
+                x = x * chain.gain
+            if isinstance(block, FeedBlock):
+                x = self._feed(self.add_norm(x, residual, block.norm_weight, block.eps), block)
+            else:
+                assert around
+                x = self._attention(self.project(x, residual, block.qkv), block, next(caches), around)
+        return x
+
+    def _attention(self, qkv: Tensor, block: AttentionBlock, cache: Tensor, around: Surroundings) -> Tensor:
+        if block.head_norms:
+            qkv = self.norm_heads(qkv, block.head_norms, block.qkv.eps, cache.shape[2])
+        queries = self.rotate_and_cache(qkv, around.rotation, cache, around.paging)
+        return self.linear(self.attend(queries, cache, around.paging), block.output)
+
+    def _feed(self, x: Tensor, block: FeedBlock) -> Tensor:
+        outs = [self.mlp(x, block.dense)] if block.dense else []
+        if block.routed:
+            gate, held = block.routed
+            outs.append(self.experts(x, *self.gate(x, gate), held))
+        return reduce(torch.add, outs)
 
 
 def _pieces(matrix: Matrix) -> Iterator[Matrix]:

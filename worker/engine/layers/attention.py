@@ -4,8 +4,10 @@ import torch
 from torch import Tensor
 
 from worker.engine.batch import Batch
+from worker.engine.kernels.operands import AttentionBlock, Chain
 from worker.engine.layers.context import LayerContext
 from worker.engine.layers.context_split import SplitContext
+from worker.engine.layers.fused import Fused
 from worker.engine.layers.linear import SplitByInput, SplitByOutput, per_head
 from worker.engine.layers.norm import RmsNorm
 from worker.engine.layers.rotary import Rotary
@@ -37,7 +39,10 @@ class GroupedQueryAttention:
         self._output = SplitByInput(
             context, f"{name}.o_proj", query.num_outputs, query.rows, shape.attention_bias
         )
-        self._head_norms = [RmsNorm(context, f"{name}.{part}_norm", width) for part in "qk" if norms_heads]
+        self._head_norms = None
+        if norms_heads:
+            of_queries, of_keys = (RmsNorm(context, f"{name}.{part}_norm", width) for part in "qk")
+            self._head_norms = of_queries.weight, of_keys.weight
         self._sinks = None
         if has_sinks:
             self._sinks = context.tensor(
@@ -49,33 +54,25 @@ class GroupedQueryAttention:
         else:
             self._context = SplitContext(context, 2, kv_heads, width)
             self._cache = self._context.cache
-        self._is_plain = not (has_sinks or self._window or shard.parallel.dcp > 1)
-        self._kernels, self._rotary = context.kernels, rotary
-        self._width, self._head_counts = width, [len(shard.heads), kv_heads, kv_heads]
+        self._kernels, self._rotary, self._width = context.kernels, rotary, width
+        self.fused = None
+        if not (has_sinks or self._window or shard.parallel.dcp > 1):
+            chain = Chain((AttentionBlock(self._qkv, self._output.packed, self._head_norms),))
+            complete = self._output.complete if shard.parallel.tp > 1 or shape.attention_bias else None
+            self.fused = Fused(context.kernels, chain, complete, rotary, (self._cache,))
 
     def __call__(self, x: Tensor, residual: Tensor, batch: Batch) -> Tensor:
+        if self.fused:
+            return self.fused(x, residual, batch)
         kernels, pages = self._kernels, self._cache.pages
         rotation, paging = self._rotary(batch.positions), batch.paging(self._cache.spacing)
-        if self._is_plain and not self._head_norms:
-            own = kernels.attention_block(
-                x, residual, self._qkv, self._output.packed, rotation, pages, paging
-            )
-            return self._output.complete(own)
-
-        qkv = self._with_normed_heads(kernels.project(x, residual, self._qkv))
+        qkv = kernels.project(x, residual, self._qkv)
+        if self._head_norms:
+            qkv = kernels.norm_heads(qkv, self._head_norms, self._qkv.eps, pages.shape[2])
         queries, scale = kernels.rotate_and_cache(qkv, rotation, pages, paging), self._width**-0.5
-        if self._is_plain:
-            return self._output(kernels.attend(queries, pages, paging))
         if self._window:
             attended = kernels.attend_partly(queries, pages, paging, scale, self._window)
         else:
             attended = self._context.attend(queries, batch, scale)
         values = attended.values if self._sinks is None else attended.beside(self._sinks)
         return self._output(values.flatten(1).to(x.dtype))
-
-    def _with_normed_heads(self, qkv: Tensor) -> Tensor:
-        if not self._head_norms:
-            return qkv
-        *normed, values = qkv.unflatten(1, (-1, self._width)).split(self._head_counts, dim=1)
-        normed = [norm(heads) for norm, heads in zip(self._head_norms, normed, strict=True)]
-        return torch.cat([*normed, values], dim=1).flatten(1)

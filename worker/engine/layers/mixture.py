@@ -1,15 +1,15 @@
 """Mixtures of experts. Every rank routes every token, and runs the experts, or slices, that it holds."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from worker.engine.batch import Batch
-from worker.engine.kernels.operands import Experts, Routing
+from worker.engine.kernels.operands import Chain, Experts, FeedBlock, Gate, Routing
 from worker.engine.layers.context import LayerContext
+from worker.engine.layers.fused import Fused
 from worker.engine.layers.linear import SplitByInput
 from worker.engine.layers.mlp import GatedMlp
-from worker.engine.layers.norm import RmsNorm
+from worker.engine.layers.norm import Block, RmsNorm
 from worker.spec.shapes import KimiShape, MixtureShape
 
 
@@ -30,16 +30,13 @@ class Router:
             return context.tensor(f"{name}.{part}", (count,), dtype=torch.float32)
 
         stored = context.checkpoint.matrix(name, (count, shape.hidden_size))
-        self._weight = context.keep(
-            stored.values(stored.data.dtype if stored.data.itemsize > 1 else torch.float32)
-        )
-        self._bias = per_expert("bias") if has_bias else None
-        self._table = None
+        weight = stored.values(torch.bfloat16 if stored.data.dtype == torch.bfloat16 else torch.float32)
+        self.table = None
         if table:
             size = (shape.vocab_size, shape.num_experts_per_tok)
-            self._table = context.tensor(f"{name}.{table}", size, dtype=torch.int32)
+            self.table = context.tensor(f"{name}.{table}", size, dtype=torch.int32)
         self._kernels = context.kernels
-        self._routing = Routing(
+        routing = Routing(
             shape.num_experts_per_tok,
             shape.scoring_func,
             shape.norm_topk_prob,
@@ -48,13 +45,11 @@ class Router:
             shape.topk_group,
             per_expert(preference) if preference else None,
         )
+        self.gate = Gate(context.keep(weight), per_expert("bias") if has_bias else None, routing)
 
     def __call__(self, x: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
-        """In float32, since rounding would change which experts win."""
-        chosen = None if self._table is None else self._table[batch.token_ids].long()
-        return self._kernels.route(
-            F.linear(x.float(), self._weight.float(), self._bias), self._routing, chosen
-        )
+        chosen = None if self.table is None else self.table[batch.token_ids].long()
+        return self._kernels.gate(x, self.gate, chosen)
 
 
 class Mixture:
@@ -67,10 +62,18 @@ class Mixture:
     ) -> None:
         self._router, self._experts, self._shared = router, experts, shared
         self._group, self._home = context.group, context.for_experts().device
+        self._is_at_home, self._is_alone = self._home is context.device, context.shard.parallel.tp == 1
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         own = self._routed(x, *self._router(x, batch))
         return self._group.all_reduce(own.add_(self._shared.own_part(x)) if self._shared else own)
+
+    def fused_after(self, norm: RmsNorm) -> Block | None:
+        if not self._is_at_home or self._router.table is not None:
+            return None
+        shared = self._shared.operands if self._shared else None
+        chain = Chain((FeedBlock(norm.weight, norm.eps, shared, (self._router.gate, self._experts)),))
+        return Fused(self._home.kernels, chain, None if self._is_alone else self._group.all_reduce)
 
     def _routed(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         """Tokens go to the experts' device, never weights to the tokens'."""
@@ -107,6 +110,9 @@ class LatentMixture(Mixture):
         routed = self._norm(self._group.all_reduce(self._routed(latent, *self._router(x, batch))))
         own = self._up.own_product(_columns(routed, self._own_narrow))
         return self._up.complete(own.add_(self._shared.own_part(x)) if self._shared else own)
+
+    def fused_after(self, norm: RmsNorm) -> None:
+        return None
 
 
 def _columns(x: Tensor, own: range) -> Tensor:

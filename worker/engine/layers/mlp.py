@@ -3,8 +3,9 @@
 from torch import Tensor
 
 from worker.engine.batch import Batch
-from worker.engine.kernels.operands import Activation
+from worker.engine.kernels.operands import Activation, Chain, FeedBlock, Mlp
 from worker.engine.layers.context import LayerContext
+from worker.engine.layers.fused import Fused
 from worker.engine.layers.linear import Projection, SplitByInput, SplitByOutput
 from worker.engine.layers.norm import Block, RmsNorm
 from worker.spec.shapes import ModelShape
@@ -26,27 +27,24 @@ class GatedMlp:
         shape, inner = context.shape, inner or context.shape.intermediate_size
         *entries, down = (f"{name}.{part}" for part in parts)
         own = context.shard.share(inner, context.checkpoint.block_columns(down))
-        self._kernels, self._activation = context.kernels, activation
-        self._gate_and_up = SplitByOutput(
+        self._kernels = context.kernels
+        both = SplitByOutput(
             context,
             shape.hidden_size,
             *(Projection(each, inner, own) for each in entries),
             bias=shape.mlp_bias,
         )
         self._down = SplitByInput(context, down, inner, own, shape.mlp_bias)
+        self.operands = Mlp(both.packed, self._down.packed, activation, both.bias)
+        self._is_complete = context.shard.parallel.tp == 1 and not shape.mlp_bias
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         return self._down.complete(self.own_part(x))
 
     def own_part(self, x: Tensor) -> Tensor:
         """Still to be summed over the ranks."""
-        return self._down.own_product(self._kernels.activate(self._gate_and_up(x), self._activation))
+        return self._kernels.mlp(x, self.operands)
 
     def after(self, norm: RmsNorm) -> Block:
-        assert self._activation == SWIGLU
-        inlet = norm.before(self._gate_and_up.packed, self._gate_and_up.bias)
-
-        def block(x: Tensor, residual: Tensor, batch: Batch) -> Tensor:
-            return self._down.complete(self._kernels.mlp_block(x, residual, inlet, self._down.packed))
-
-        return block
+        chain = Chain((FeedBlock(norm.weight, norm.eps, self.operands),))
+        return Fused(self._kernels, chain, None if self._is_complete else self._down.complete)

@@ -1,6 +1,7 @@
 """RMS normalisation. Kernels fuse it with the residual addition before it and the projection after it."""
 
 from collections.abc import Callable
+from typing import Protocol, runtime_checkable
 
 from torch import Tensor
 
@@ -15,22 +16,31 @@ Block = Callable[[Tensor, Tensor, Batch], Tensor]
 Sublayer = Callable[[Tensor, Batch], Tensor]
 
 
+@runtime_checkable
+class Fusable(Protocol):
+    def fused_after(self, norm: "RmsNorm") -> Block | None:
+        """A sublayer and its norm as one block of the kernels, if they have such a block."""
+
+
 class RmsNorm:
     def __init__(
         self, context: LayerContext[ModelShape], name: str, width: int | None = None, eps: float | None = None
     ) -> None:
-        self._weight = context.tensor(f"{name}.weight", (width or context.shape.hidden_size,))
-        self._eps = eps or context.shape.rms_norm_eps
+        self.weight = context.tensor(f"{name}.weight", (width or context.shape.hidden_size,))
+        self.eps = eps or context.shape.rms_norm_eps
         self._kernels = context.kernels
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self._kernels.norm(x, self._weight, self._eps)
+        return self._kernels.norm(x, self.weight, self.eps)
 
     def before(self, packed: Packed, bias: Tensor | None = None) -> Inlet:
-        return Inlet(self._weight, self._eps, packed, bias)
+        return Inlet(self.weight, self.eps, packed, bias)
 
     def then(self, sublayer: Sublayer) -> Block:
+        if isinstance(sublayer, Fusable) and (fused := sublayer.fused_after(self)):
+            return fused
+
         def block(x: Tensor, residual: Tensor, batch: Batch) -> Tensor:
-            return sublayer(self._kernels.add_norm(x, residual, self._weight, self._eps), batch)
+            return sublayer(self._kernels.add_norm(x, residual, self.weight, self.eps), batch)
 
         return block

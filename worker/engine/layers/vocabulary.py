@@ -27,6 +27,8 @@ class Ends:
             self._head = RmsNorm(context, norm).before(tables[head])
 
     def embed(self, token_ids: Tensor) -> Tensor:
+        if len(self._own) == self._size:
+            return self._kernels.embed(token_ids, self._embedding, self._dtype)
         rows = token_ids - self._own.start
         nearest = rows.clamp(0, len(self._own) - 1)
         own = self._kernels.embed(nearest, self._embedding, self._dtype)
@@ -34,5 +36,5 @@ class Ends:
 
     def logits(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         """Whole on the stage's first rank, which is the one that samples."""
-        own = self._kernels.project(x, torch.zeros_like(x) if residual is None else residual, self._head)
+        own = self._kernels.logits(x, torch.zeros_like(x) if residual is None else residual, self._head)
         return self._group.gather_columns(own, self._size)

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from worker.engine.batch import Batch, NamedTensors
+from worker.engine.layers.attention import GroupedQueryAttention
 from worker.engine.layers.context import LayerContext
+from worker.engine.layers.fused import joined
 from worker.engine.layers.mlp import GatedMlp
 from worker.engine.layers.norm import Block, RmsNorm
 from worker.engine.layers.vocabulary import Ends
@@ -29,8 +31,9 @@ class Decoder:
         gains: Gains | None = None,
     ) -> None:
         self._ends = Ends(context, "model.embed_tokens", "model.norm", "lm_head")
-        self._blocks = [block for index in context.own_layers() for block in layer(index)]
         self._gains = gains or Gains()
+        blocks = (_fused(block) for index in context.own_layers() for block in layer(index))
+        self._blocks = joined(blocks, self._gains.block)
 
     def forward(self, batch: Batch, inputs: NamedTensors) -> NamedTensors:
         ends, gains = self._ends, self._gains
@@ -51,6 +54,10 @@ def second_norm(context: LayerContext[ModelShape], index: int) -> RmsNorm:
 
 def dense_block(context: LayerContext[ModelShape], index: int) -> Block:
     return GatedMlp(context, f"model.layers.{index}.mlp").after(second_norm(context, index))
+
+
+def _fused(block: Block) -> Block:
+    return (block.fused or block) if isinstance(block, GroupedQueryAttention) else block
 
 
 def _times(x: Tensor, gain: float) -> Tensor:

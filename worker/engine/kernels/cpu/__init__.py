@@ -1,1 +1,1 @@
-"""Native bfloat16 kernels, compiled on the node."""
+"""Native kernels, compiled on the node."""

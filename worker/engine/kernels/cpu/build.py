@@ -13,7 +13,7 @@ from pathlib import Path
 from worker.folders import cache_folder
 
 SOURCE = Path(__file__).with_name("kernels.c")
-FLAGS = ["-O3", "-std=gnu11", "-fPIC", "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=fast"]
+FLAGS = ["-O2", "-std=gnu11", "-fPIC", "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=fast"]
 THIS_CPU = (
     ["-march=native", "-mprefer-vector-width=512"] if platform.machine() == "x86_64" else ["-mcpu=native"]
 )

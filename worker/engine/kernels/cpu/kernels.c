@@ -1,8 +1,15 @@
-// bfloat16 kernels that sum in float32. reference.py says what each computes; native.py calls them.
-// Threads are OpenMP's, so the library shares one pool with torch and the two never fight over cores.
+// What native.py calls. reference.py says what each computes. Those that return an int return 0 if memory ran out.
+#define _GNU_SOURCE
 #include <float.h>
 #include <math.h>
+#include <sched.h>
+#include <setjmp.h>
+#include <stdatomic.h>
+#include <stdint.h>
 #include <stdlib.h>
+#include <string.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #ifdef _OPENMP
 #include <omp.h>
@@ -10,75 +17,170 @@ enum { THREADED = 1 };
 #else
 enum { THREADED = 0 };
 static int omp_get_max_threads(void) { return 1; }
+static int omp_get_num_threads(void) { return 1; }
+static int omp_get_thread_num(void) { return 0; }
 #endif
+
+// Kernels are written once, and specialised by being inlined with constant arguments.
+#define INLINE static inline __attribute__((always_inline))
+#define APART __attribute__((noinline))
+#define UNROLLED _Pragma("GCC unroll 16")
+
+// Each builds on those before it.
+#include "vector.h"
+#include "numbers.h"
+#include "numa.h"
+#include "team.h"
+#include "formats.h"
+#include "inputs.h"
+#include "product.h"
+#include "feed.h"
+#include "experts.h"
+#include "cache.h"
+#include "attention.h"
+#include "blocks.h"
 
 enum { MANY_ROWS = 16 };  // Below this, waking the threads costs more than a pass over the rows.
 
-#include "vector.h"
-
-#include "attention.h"
-#include "linear.h"
-
-const char *instructions(void) { return INSTRUCTIONS; }
-
+const char *instructions(void) { return FAMILY DOT_NAME PAIRS_NAME; }
+int lanes(void) { return LANES; }
 int is_threaded(void) { return THREADED; }
 
-void swiglu(bf16 *out, const bf16 *gate_and_up, int64_t rows, int64_t width) {
+static float *widened(Team *team, const bf16 *x, int64_t rows, int64_t width) {
+    float *wide = shared_floats(team, NORMED, rows * width);
+    FOR_OWN(r, team, rows) widen_all(wide + r * width, x + r * width, width);
+    return wide;
+}
+
+static void add_and_normalise(float *out, const bf16 *x, bf16 *residual, const Norm *norm, int64_t width) {
+#pragma omp simd
+    for (int64_t i = 0; i < width; i++) residual[i] = narrow(out[i] = widen(residual[i]) + widen(x[i]));
+    normalise(out, out, norm, width);
+}
+
+void embed(bf16 *out, const int64_t *token_ids, int64_t rows, const Weights *weights) {
 #pragma omp parallel for if (rows >= MANY_ROWS)
     for (int64_t r = 0; r < rows; r++) {
-        const bf16 *gates = gate_and_up + 2 * r * width, *ups = gates + width;
-#pragma omp simd
-        for (int64_t i = 0; i < width; i++) {
-            float gate = widen(gates[i]);
-            out[r * width + i] = narrow(gate / (1 + exponential(-gate)) * widen(ups[i]));
-        }
+        float row[weights->parts->columns];
+        unpack_row(row, weights->parts, token_ids[r]);
+        narrow_all(out + r * weights->inputs, row + weights->parts->margin, weights->inputs);
     }
 }
 
-void add_norm(bf16 *out, const bf16 *x, bf16 *residual, const bf16 *weight, int64_t rows, int64_t width,
-              float eps) {
+void add_norm(bf16 *out, const bf16 *x, bf16 *residual, int64_t rows, int64_t width, const Norm *norm) {
 #pragma omp parallel for if (rows >= MANY_ROWS)
     for (int64_t r = 0; r < rows; r++) {
-        bf16 *sums = residual + r * width;
-        float squares = 0;
-#pragma omp simd reduction(+ : squares)
-        for (int64_t i = 0; i < width; i++) {
-            sums[i] = narrow(widen(sums[i]) + widen(x[r * width + i]));
-            squares += widen(sums[i]) * widen(sums[i]);
-        }
-        float scale = 1 / sqrtf(squares / (float)width + eps);
-#pragma omp simd
-        for (int64_t i = 0; i < width; i++) out[r * width + i] = narrow(widen(sums[i]) * scale * widen(weight[i]));
+        float row[width];
+        add_and_normalise(row, x + r * width, residual + r * width, norm, width);
+        narrow_all(out + r * width, row, width);
     }
 }
 
-// Whole blocks, for a few rows: what passes from kernel to kernel is on the stack.
-
-static int project(bf16 *out, const bf16 *x, bf16 *residual, const bf16 *norm_weight, const bf16 *weight,
-                   int64_t rows, int64_t outputs, int64_t width, float eps) {
-    bf16 normed[rows * width];
-    add_norm(normed, x, residual, norm_weight, rows, width, eps);
-    return linear(out, normed, weight, rows, outputs, width);
+void gated(bf16 *out, const bf16 *gate_and_up, int64_t rows, int64_t width, const Feed *how) {
+#pragma omp parallel for if (rows >= MANY_ROWS)
+    for (int64_t r = 0; r < rows; r++) {
+        float both[2 * width + 1], row[width + LANES];
+        widen_all(both, gate_and_up + 2 * r * width, 2 * width);
+        activate(row, both, width, how);
+        narrow_all(out + r * width, row, width);
+    }
 }
 
-int mlp_block(bf16 *out, const bf16 *x, bf16 *residual, const bf16 *norm_weight, const bf16 *gate_and_up,
-              const bf16 *down, int64_t rows, int64_t width, int64_t inner, float eps) {
-    bf16 both[rows * 2 * inner], gated[rows * inner];
-    if (!project(both, x, residual, norm_weight, gate_and_up, rows, 2 * inner, width, eps)) return 0;
-    swiglu(gated, both, rows, inner);
-    return linear(out, gated, down, rows, width, inner);
+void rotate_and_cache(bf16 *queries, const bf16 *qkv, const float *rotations, int64_t rows, int64_t heads,
+                      const Cache *cache, const Paging *paging) {
+    int64_t width = (heads + 2 * cache->heads) * cache->dim;
+#pragma omp parallel for if (rows >= MANY_ROWS)
+    for (int64_t r = 0; r < rows; r++) {
+        float row[width];
+        widen_all(row, qkv + r * width, width);
+        rotate_and_store(row, heads, rotations + r * cache->dim, cache, paging->slots[r]);
+        narrow_all(queries + r * heads * cache->dim, row, heads * cache->dim);
+    }
 }
 
-int attention_block(bf16 *out, const bf16 *x, bf16 *residual, const bf16 *norm_weight, const bf16 *qkv_weight,
-                    const bf16 *output_weight, const float *rotations, uint8_t *keys, uint8_t *values, int64_t size,
-                    const int64_t *slots, const int64_t *page_table, const int64_t *owners,
-                    const int64_t *positions, int64_t table_width, int64_t rows, int64_t width, int64_t heads,
-                    int64_t kv_heads, int64_t dim, float eps) {
-    int64_t qkv_width = (heads + 2 * kv_heads) * dim;
-    bf16 qkv[rows * qkv_width], queries[rows * heads * dim], attended[rows * heads * dim];
-    if (!project(qkv, x, residual, norm_weight, qkv_weight, rows, qkv_width, width, eps)) return 0;
-    rotate_and_cache(queries, qkv, rotations, keys, values, size, slots, rows, heads, kv_heads, dim);
-    attend(attended, queries, keys, values, size, page_table, owners, positions, table_width, rows, heads,
-           kv_heads, dim);
-    return linear(out, attended, output_weight, rows, width, heads * dim);
+typedef struct {
+    void *out;
+    int64_t itemsize;
+    const bf16 *x;
+    bf16 *residual;
+    int64_t rows;
+    const Norm *norm;
+    const Weights *weights;
+    const bf16 *bias;
+} Linear;
+
+static void work_on_linear(Team *team, const void *job) {
+    const Linear *it = job;
+    int64_t width = it->weights->inputs, outputs = it->weights->outputs, is_wide = it->itemsize == sizeof(float);
+    float *x = widened(team, it->x, it->rows, width);
+    float *out = is_wide ? it->out : shared_floats(team, PROJECTED, it->rows * outputs);
+    if (it->norm)
+        FOR_OWN(r, team, it->rows) add_and_normalise(x + r * width, it->x + r * width, it->residual + r * width, it->norm, width);
+    project(team, out, x, it->rows, it->weights, it->bias);
+    if (!is_wide) FOR_OWN(r, team, it->rows) narrow_all((bf16 *)it->out + r * outputs, out + r * outputs, outputs);
+}
+
+// Into bfloat16 or float32. With a norm, it multiplies the norm of the residual, to which `x` is added first.
+int linear(Workspace *workspace, void *out, int64_t itemsize, const bf16 *x, bf16 *residual, int64_t rows,
+           const Norm *norm, const Weights *weights, const bf16 *bias) {
+    Linear job = {out, itemsize, x, residual, rows, norm, weights, bias};
+    return run_team(workspace, rows * weights->inputs * weights->outputs, work_on_linear, &job);
+}
+
+typedef struct {
+    bf16 *out;
+    const bf16 *x;
+    Choices choices;
+    const Gate *gate;
+    const Feed *feed;
+} Mixture;
+
+static void work_on_gate(Team *team, const void *job) {
+    const Mixture *it = job;
+    choose_experts(team, &it->choices, widened(team, it->x, it->choices.rows, it->gate->width), it->gate);
+}
+
+int gate(Workspace *workspace, int64_t *chosen, float *shares, const bf16 *x, int64_t rows, const Gate *how) {
+    Mixture job = {.x = x, .choices = {chosen, shares, rows, how->count}, .gate = how};
+    return run_team(workspace, rows * how->experts * how->width, work_on_gate, &job);
+}
+
+static void work_on_experts(Team *team, const void *job) {
+    const Mixture *it = job;
+    int64_t rows = it->choices.rows, width = it->feed->down->outputs;
+    float *sums = shared_floats(team, BLOCK_OUTPUT, rows * width);
+    FOR_OWN(r, team, rows) memset(sums + r * width, 0, width * sizeof(float));
+    add_experts(team, sums, widened(team, it->x, rows, width), &it->choices, it->feed);
+    FOR_OWN(r, team, rows) narrow_all(it->out + r * width, sums + r * width, width);
+}
+
+int experts(Workspace *workspace, bf16 *out, const bf16 *x, int64_t *chosen, float *shares, int64_t rows,
+            int64_t count, const Feed *feed) {
+    Mixture job = {out, x, {chosen, shares, rows, count}, .feed = feed};
+    return run_team(workspace, rows * count * feed->down->inputs * feed->down->outputs, work_on_experts, &job);
+}
+
+typedef struct {
+    float *values, *weights;
+    Attention attention;
+} Attended;
+
+static void work_on_attention(Team *team, const void *job) {
+    const Attended *out = job;
+    const Attention *it = &out->attention;
+    Partials partials = attend_in_parts(team, it);
+    FOR_OWN(r, team, it->rows) merge(out->values + r * it->stride, out->weights + r * it->heads, &partials, it, r);
+}
+
+int attend(Workspace *workspace, float *values, float *weights, const float *queries, int64_t rows, int64_t heads,
+           const Cache *cache, const Paging *paging, int64_t window, float scale) {
+    Attended job = {values, weights, {queries, rows, heads, heads * cache->dim, cache, paging, window, scale}};
+    return run_team(workspace, rows * heads * cache->dim * paging->table_width * cache->page_entries, work_on_attention, &job);
+}
+
+int run_blocks(Workspace *workspace, bf16 *out, const bf16 *x, bf16 *residual, int64_t rows, int64_t width,
+               const Block *blocks, int64_t count, float gain, const Cache *caches, const Paging *paging,
+               const float *rotations) {
+    Chain job = {out, residual, x, rows, width, blocks, count, gain, {caches, paging, rotations}};
+    return run_team(workspace, rows * width * width * count, work_on_chain, &job);
 }

@@ -1,8 +1,12 @@
-"""The kernel interface over the compiled library. Tensors are contiguous and bfloat16; a cache may be FP8."""
+"""The kernel interface over the compiled library. Tensors are bfloat16; a cache may be FP8.
 
-import ctypes
-from collections.abc import Iterator, Sequence
+For a quantised matrix other than FP8, inputs are rounded to 8 bits, so that the products are of integers.
+"""
+
+import weakref
+from collections.abc import Sequence
 from contextlib import suppress
+from ctypes import Array
 from pathlib import Path
 
 import torch
@@ -10,185 +14,169 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from worker.engine.batch import Paging
-from worker.engine.kernels.cpu.arena import HugePageArena
-from worker.engine.kernels.operands import Activation, Inlet, Packed
+from worker.engine.kernels.cpu import arguments, numa, structs
+from worker.engine.kernels.cpu.arguments import address, panels
+from worker.engine.kernels.cpu.panels import Packer
+from worker.engine.kernels.operands import Activation, Chain, Experts, Gate, Inlet, Packed, Surroundings
+from worker.engine.kernels.partial import Attended
 from worker.engine.kernels.reference import Kernels
-from worker.engine.weights.matrix import PLAIN, Matrix
+from worker.engine.weights.matrix import Matrix
 
-# Past this many tokens, torch's blocked kernels overtake the ones written for decoding.
-FEW_ROWS = 16
-FEW_ROWS_OF_PAIRS = 96  # for products, where ours have bfloat16 instructions too
-MOST_STACK_VALUES = 2**19
-
-_POINTER, _INTEGER = [ctypes.c_void_p], [ctypes.c_int64]
-_CACHE = _POINTER * 2 + _INTEGER
-_SIGNATURES = {
-    "linear": _POINTER * 3 + _INTEGER * 3,
-    "swiglu": _POINTER * 2 + _INTEGER * 2,
-    "add_norm": _POINTER * 4 + _INTEGER * 2 + [ctypes.c_float],
-    "rotate_and_cache": _POINTER * 3 + _CACHE + _POINTER + _INTEGER * 4,
-    "attend": _POINTER * 2 + _CACHE + _POINTER * 3 + _INTEGER * 5,
-    "mlp_block": _POINTER * 6 + _INTEGER * 3 + [ctypes.c_float],
-    "attention_block": _POINTER * 7 + _CACHE + _POINTER * 4 + _INTEGER * 6 + [ctypes.c_float],
-}
+# Past this many tokens, a matrix unit that torch drives repays unpacking the weights for it.
+MANY_ROWS = 96
+UNPACKED_BYTES = 2**23
 
 
-def _has_bfloat16_products() -> bool:
+def _has_matrix_unit() -> bool:
     with suppress(OSError):
-        return not {"avx512_bf16", "amx_bf16", "bf16"}.isdisjoint(Path("/proc/cpuinfo").read_text().split())
+        return not {"amx_bf16", "bf16"}.isdisjoint(Path("/proc/cpuinfo").read_text().split())
     return False
 
 
 class NativeKernels(Kernels):
-    def __init__(self, library: Path, torch_multiplies_bfloat16: bool | None = None) -> None:
-        """Torch wins at long prompts only on a CPU with bfloat16 instructions; elsewhere it emulates them."""
-        self._arena = HugePageArena()
-        self._library = ctypes.CDLL(str(library))
-        for function, parameters in _SIGNATURES.items():
-            getattr(self._library, function).argtypes = parameters
-        self._library.instructions.restype = ctypes.c_char_p
+    """One call at a time, since calls share a workspace."""
+
+    def __init__(
+        self, library: Path, has_matrix_unit: bool | None = None, nodes: numa.CpusByNode | None = None
+    ) -> None:
+        self._library = structs.open_library(library)
         self.name = f"native {self._library.instructions().decode()}"
-        self._few_rows = FEW_ROWS_OF_PAIRS if self.name.endswith("BF16") else FEW_ROWS
         self.is_threaded = bool(self._library.is_threaded())
-        self._torch_is_fast = (
-            _has_bfloat16_products() if torch_multiplies_bfloat16 is None else torch_multiplies_bfloat16
-        )
+        if nodes is None:
+            nodes = numa.usable_nodes(torch.get_num_threads() if self.is_threaded else 1)
+        self._packer = Packer(self._library, nodes)
+        self._workspace = self._library.new_workspace(numa.as_struct(nodes))
+        weakref.finalize(self, self._library.free_workspace, self._workspace).atexit = False
+        self._has_matrix_unit = _has_matrix_unit() if has_matrix_unit is None else has_matrix_unit
+        self._chains = weakref.WeakKeyDictionary[Chain, Array[structs.Block]]()
+
+    # Matrices
 
     def pack(self, parts: Sequence[Matrix]) -> Packed:
-        if not _are_plain(parts):
-            return super().pack(parts)
-        *stack, _, width = parts[0].shape
-        rows = sum(part.data.numel() for part in parts) // width
-        joined = self._arena.matrix(rows, width, torch.bfloat16).view(*stack, -1, width)
-        return Packed((Matrix(torch.cat([part.data for part in parts], dim=-2, out=joined)),))
+        return self._packer.pack(parts)
 
-    def linear(self, x: Tensor, packed: Packed) -> Tensor:
-        if not _are_plain(packed.parts):
-            return super().linear(x, packed)
-        x, weights = x.contiguous(), _weights(packed)
-        rows, width = x.shape
-        if rows > self._few_rows and self._torch_is_fast:
-            return F.linear(x, weights)
-        outputs = weights.shape[0]
-        out = x.new_empty(rows, outputs)
-        if not self._library.linear(*_pointers(out, x, weights), rows, outputs, width):
-            raise MemoryError
+    def embed(self, token_ids: Tensor, packed: Packed, dtype: torch.dtype) -> Tensor:
+        weights = panels(packed).weights
+        out = torch.empty(len(token_ids), weights.inputs, dtype=dtype)
+        self._library.embed(address(out), address(token_ids, torch.int64), len(token_ids), weights)
         return out
 
+    def linear(self, x: Tensor, packed: Packed) -> Tensor:
+        if self._is_for_torch(x) and panels(packed).is_plain:
+            pieces = panels(packed).plain_pieces(self._packer.lanes, UNPACKED_BYTES)
+            return torch.cat([F.linear(x, piece) for piece in pieces], dim=1)
+        return self._multiply(x, None, None, packed, None, x.dtype)
+
     def activate(self, gate_and_up: Tensor, how: Activation) -> Tensor:
-        if how != Activation():
-            return super().activate(gate_and_up, how)
-        rows, both = gate_and_up.shape
-        out = gate_and_up.new_empty(rows, both // 2)
-        self._library.swiglu(*_pointers(out, gate_and_up), rows, both // 2)
+        both, (rows, width) = gate_and_up.contiguous(), gate_and_up.shape
+        out = both.new_empty(rows, width // 2)
+        self._library.gated(address(out), address(both), rows, width // 2, arguments.activation(how))
         return out
 
     def add_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
-        out = torch.empty_like(x)
-        self._library.add_norm(*_pointers(out, x, residual, weight), *x.shape, eps)
+        x, out = x.contiguous(), torch.empty_like(residual)
+        self._library.add_norm(*map(address, (out, x, residual)), *x.shape, arguments.norm(weight, eps))
         return out
 
+    # Experts
+
+    def gate(self, x: Tensor, gate: Gate, chosen: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        if chosen is not None:
+            return super().gate(x, gate, chosen)
+        x, size = x.contiguous(), (len(x), gate.routing.count)
+        chosen, weights = torch.empty(size, dtype=torch.int64), torch.empty(size, dtype=torch.float32)
+        self._library.gate(
+            self._workspace, chosen.data_ptr(), weights.data_ptr(), address(x), len(x), arguments.gate(gate)
+        )
+        return chosen, weights
+
+    def experts(self, x: Tensor, chosen: Tensor, weights: Tensor, held: Experts) -> Tensor:
+        x, chosen, weights = x.contiguous(), chosen.contiguous(), weights.contiguous()
+        out = torch.empty_like(x)
+        tensors = (address(out), address(x), address(chosen, torch.int64), address(weights, torch.float32))
+        self._library.experts(self._workspace, *tensors, *chosen.shape, arguments.feed(held))
+        return out
+
+    # Caches and attention
+
     def rotate_and_cache(self, qkv: Tensor, rotation: Tensor, cache: Tensor, paging: Paging) -> Tensor:
-        rows, width = qkv.shape
+        qkv, (rows, width) = qkv.contiguous(), qkv.shape
         if len(paging.writers) < rows:
             return super().rotate_and_cache(qkv, rotation, cache, paging)
-        _, _, num_kv_heads, _, head_dim = cache.shape
-        num_heads = width // head_dim - 2 * num_kv_heads
-        queries = qkv.new_empty(rows, num_heads, head_dim)
-        pointers = (*_pointers(queries, qkv, rotation), *_cache_arguments(cache))
+        _, _, kv_heads, _, dim = cache.shape
+        queries = qkv.new_empty(rows, width // dim - 2 * kv_heads, dim)
+        tensors = (address(queries), address(qkv), address(rotation, torch.float32))
         self._library.rotate_and_cache(
-            *pointers, paging.slots.data_ptr(), rows, num_heads, num_kv_heads, head_dim
+            *tensors, *queries.shape[:2], arguments.cache(cache), arguments.paging(paging)
         )
         return queries
 
     def attend(self, queries: Tensor, cache: Tensor, paging: Paging) -> Tensor:
-        if _has_few_rows_each(paging):
-            return self._attend_paged(queries, cache, paging.page_table, paging.owners, paging.positions)
-        for_torch = queries if self._torch_is_fast else queries.float()
-        parts = []
-        for index, span in enumerate(paging.spans):
-            if span.count > FEW_ROWS:
-                parts.append(self.attend_one(for_torch, cache, paging, index).to(queries.dtype))
-            else:
-                owners, positions = paging.owners[span.rows], paging.positions[span.rows]
-                parts.append(
-                    self._attend_paged(queries[span.rows], cache, paging.page_table, owners, positions)
-                )
-        return torch.cat(parts)
+        if self._has_matrix_unit and len(queries) > MANY_ROWS * len(paging.spans):
+            return super().attend(queries, cache, paging)
+        attended = self.attend_partly(queries, cache, paging, queries.shape[2] ** -0.5)
+        return attended.values.flatten(1).to(queries.dtype)
 
-    def mlp_block(self, x: Tensor, residual: Tensor, gate_and_up: Inlet, down: Packed) -> Tensor:
-        if not self._fits_one_call(x, gate_and_up, down):
-            return super().mlp_block(x, residual, gate_and_up, down)
-        out = torch.empty_like(x)
-        tensors = _pointers(
-            out, x, residual, gate_and_up.norm_weight, _weights(gate_and_up.packed), _weights(down)
+    def attend_partly(
+        self, queries: Tensor, cache: Tensor, paging: Paging, scale: float, window: int | None = None
+    ) -> Attended:
+        assert cache.itemsize <= 2
+        wide = queries.float().contiguous()
+        out = Attended(torch.empty_like(wide), wide.new_empty(wide.shape[:2]))
+        self._library.attend(
+            self._workspace,
+            *map(Tensor.data_ptr, (*out, wide)),
+            *wide.shape[:2],
+            arguments.cache(cache),
+            arguments.paging(paging),
+            window or 0,
+            scale,
         )
-        if not self._library.mlp_block(*tensors, *x.shape, _weights(down).shape[1], gate_and_up.eps):
-            raise MemoryError
         return out
 
-    def attention_block(
+    # Whole blocks
+
+    def project(self, x: Tensor, residual: Tensor, through: Inlet) -> Tensor:
+        if self._is_for_torch(x):
+            return super().project(x, residual, through)
+        norm = arguments.norm(through.norm_weight, through.eps)
+        return self._multiply(x, residual, norm, through.packed, through.bias, x.dtype)
+
+    def logits(self, x: Tensor, residual: Tensor, head: Inlet) -> Tensor:
+        norm = arguments.norm(head.norm_weight, head.eps)
+        return self._multiply(x, residual, norm, head.packed, head.bias, torch.float32)
+
+    def run(self, chain: Chain, x: Tensor, residual: Tensor, around: Surroundings | None) -> Tensor:
+        if self._is_for_torch(x):
+            return super().run(chain, x, residual, around)
+        if (blocks := self._chains.get(chain)) is None:
+            blocks = self._chains[chain] = arguments.blocks(chain)
+        x, out = x.contiguous(), torch.empty_like(residual)
+        caches = paging = rotation = None
+        if around:
+            caches = (structs.Cache * len(around.caches))(*map(arguments.cache, around.caches))
+            paging, rotation = arguments.paging(around.paging), address(around.rotation, torch.float32)
+        tensors = map(address, (out, x, residual))
+        self._library.run_blocks(
+            self._workspace, *tensors, *x.shape, blocks, len(blocks), chain.gain, caches, paging, rotation
+        )
+        return out
+
+    def _is_for_torch(self, x: Tensor) -> bool:
+        return self._has_matrix_unit and len(x) > MANY_ROWS
+
+    def _multiply(
         self,
         x: Tensor,
-        residual: Tensor,
-        qkv: Inlet,
-        output: Packed,
-        rotation: Tensor,
-        cache: Tensor,
-        paging: Paging,
+        residual: Tensor | None,
+        norm: structs.Norm | None,
+        packed: Packed,
+        bias: Tensor | None,
+        dtype: torch.dtype,
     ) -> Tensor:
-        if not (self._fits_one_call(x, qkv, output) and _has_few_rows_each(paging)):
-            return super().attention_block(x, residual, qkv, output, rotation, cache, paging)
-        _, _, num_kv_heads, _, head_dim = cache.shape
-        out = torch.empty_like(x)
-        tensors = _pointers(
-            out, x, residual, qkv.norm_weight, _weights(qkv.packed), _weights(output), rotation
-        )
-        indices = _pointers(paging.slots, paging.page_table, paging.owners, paging.positions)
-        sizes = (
-            paging.page_table.shape[1],
-            *x.shape,
-            _weights(output).shape[1] // head_dim,
-            num_kv_heads,
-            head_dim,
-        )
-        if not self._library.attention_block(*tensors, *_cache_arguments(cache), *indices, *sizes, qkv.eps):
-            raise MemoryError
+        x, weights, (rows, width) = x.contiguous(), panels(packed).weights, x.shape
+        assert width == weights.inputs
+        out = torch.empty(rows, weights.outputs, dtype=dtype)
+        tensors = (out.data_ptr(), dtype.itemsize, address(x), address(residual))
+        self._library.linear(self._workspace, *tensors, rows, norm, weights, address(bias))
         return out
-
-    def _fits_one_call(self, x: Tensor, inlet: Inlet, outlet: Packed) -> bool:
-        if not _are_plain([*inlet.packed.parts, *outlet.parts]):
-            return False
-        rows, outputs = x.shape[0], _weights(inlet.packed).shape[0]
-        return inlet.bias is None and rows <= self._few_rows and rows * outputs <= MOST_STACK_VALUES
-
-    def _attend_paged(
-        self, queries: Tensor, cache: Tensor, page_table: Tensor, owners: Tensor, positions: Tensor
-    ) -> Tensor:
-        rows, num_heads, head_dim = queries.shape
-        out = queries.new_empty(rows, num_heads * head_dim)
-        tensors = (*_pointers(out, queries), *_cache_arguments(cache))
-        indices = (*_pointers(page_table, owners, positions), page_table.shape[1])
-        self._library.attend(*tensors, *indices, rows, num_heads, cache.shape[2], head_dim)
-        return out
-
-
-def _are_plain(parts: Sequence[Matrix]) -> bool:
-    return all(part.format == PLAIN for part in parts)
-
-
-def _weights(packed: Packed) -> Tensor:
-    return packed.parts[0].data
-
-
-def _has_few_rows_each(paging: Paging) -> bool:
-    return all(span.count <= FEW_ROWS for span in paging.spans)
-
-
-def _pointers(*tensors: Tensor) -> Iterator[int]:
-    return map(Tensor.data_ptr, tensors)
-
-
-def _cache_arguments(cache: Tensor) -> tuple[int, int, int]:
-    keys = cache.data_ptr()
-    return keys, keys + cache.nbytes // 2, cache.itemsize

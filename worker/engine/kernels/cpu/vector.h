@@ -1,120 +1,195 @@
-// All that differs between instruction sets: the vector's width, the register budget, a horizontal sum.
-#include <stdint.h>
-#include <string.h>
+// All that differs between instruction sets. The rest of the library uses the compiler's generic vectors.
 
-#if defined(__AVX512F__)
+// A panel is the LANES outputs of a matrix that one vector holds. The other sizes are register budgets:
+// STRIP_ROWS x 2 sums of a product in floats, HELD_PANELS x 8 vectors of codes, 6 x SPAN sums of attention.
+#if defined(__AVX512BW__)
 #include <immintrin.h>
-// The Xeons that have AMX take longer over one product of pairs than over the two that it replaces.
-#if defined(__AVX512BF16__) && !defined(__AMX_BF16__)
-#define MULTIPLIES_PAIRS
-#define INSTRUCTIONS "AVX-512 BF16"
-#else
-#define INSTRUCTIONS "AVX-512"
-#endif
-enum { LANES = 16, TILE_OUTPUTS = 4, TILE_ROWS = 6 };
-#elif defined(__AVX2__)
+#define X86(operation) _mm512_##operation
+#define LANES 16
+enum { STRIP_ROWS = 12, HELD_PANELS = 2, SPAN = 4 };
+typedef __m512i raw;
+#define FAMILY "AVX-512"
+#elif defined(__AVX2__) && defined(__F16C__)
 #include <immintrin.h>
-#define INSTRUCTIONS "AVX2"
-enum { LANES = 8, TILE_OUTPUTS = 2, TILE_ROWS = 5 };
+#define X86(operation) _mm256_##operation
+#define LANES 8
+enum { STRIP_ROWS = 6, HELD_PANELS = 1, SPAN = 2 };
+typedef __m256i raw;
+#define FAMILY "AVX2"
 #elif defined(__aarch64__)
 #include <arm_neon.h>
-#define INSTRUCTIONS "NEON"
-enum { LANES = 4, TILE_OUTPUTS = 4, TILE_ROWS = 5 };
+#define NEON
+#define LANES 4
+enum { STRIP_ROWS = 12, HELD_PANELS = 2, SPAN = 4 };
+#define FAMILY "NEON"
 #else
-#define INSTRUCTIONS "portable"
-enum { LANES = 4, TILE_OUTPUTS = 2, TILE_ROWS = 4 };
+#define LANES 4
+enum { STRIP_ROWS = 4, HELD_PANELS = 1, SPAN = 2 };
+#define FAMILY "portable"
 #endif
 
-#define INLINE static inline __attribute__((always_inline))
+#if LANES == 16 && defined(__AVX512VNNI__)
+#define DOT_OF_QUADS _mm512_dpbusd_epi32
+#define DOT_NAME " VNNI"
+#elif LANES == 8 && defined(__AVXVNNI__)
+#define DOT_OF_QUADS _mm256_dpbusd_avx_epi32
+#define DOT_NAME " VNNI"
+#elif defined(NEON) && defined(__ARM_FEATURE_DOTPROD)
+#define DOT_NAME " dot"
+#else
+#define DOT_NAME ""
+#endif
 
-typedef uint16_t bf16;
-typedef float floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
-typedef uint32_t pairs __attribute__((vector_size(4 * LANES), aligned(2), may_alias));
+// The Xeons that have AMX take longer over one product of pairs than over the two that it replaces.
+#if LANES == 16 && defined(__AVX512BF16__) && !defined(__AMX_BF16__)
+#define PAIRS_NAME " BF16"
+enum { MULTIPLIES_PAIRS = 1 };
+#define DOT_OF_PAIRS(sums, a, b) _mm512_dpbf16_ps(sums, (__m512bh)(a), (__m512bh)(b))
+#else
+#define PAIRS_NAME ""
+enum { MULTIPLIES_PAIRS = 0 };
+#define DOT_OF_PAIRS(sums, a, b) (sums)
+#endif
 
-// One load brings in a block of bfloat16s. A shift makes floats of the even ones and a mask of the odd
-// ones, so whatever multiplies them is kept in "split order": each block's evens, then its odds.
-enum { BLOCK = 2 * LANES };
+#define VECTOR(type) type __attribute__((vector_size(sizeof(type) * LANES), aligned(1), may_alias))
+typedef VECTOR(float) floats;
+typedef VECTOR(int32_t) ints;
+typedef VECTOR(uint32_t) words;
+typedef VECTOR(int16_t) shorts;
+typedef VECTOR(int8_t) bytes;
 
-INLINE floats evens(const bf16 *block) { return (floats)(*(const pairs *)block << 16); }
-INLINE floats odds(const bf16 *block) { return (floats)(*(const pairs *)block & 0xffff0000u); }
+#if LANES == 16
+#define EACH_PAIR(f) f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7)
+#elif LANES == 8
+#define EACH_PAIR(f) f(0), f(1), f(2), f(3)
+#else
+#define EACH_PAIR(f) f(0), f(1)
+#endif
+#ifdef __clang__
+#define SHUFFLE(a, b, pair) __builtin_shufflevector(a, b, EACH_PAIR(pair))
+#else
+#define SHUFFLE(a, b, pair) __builtin_shuffle(a, b, (ints){EACH_PAIR(pair)})
+#endif
+#define FROM_LOW_HALVES(i) i, LANES + i
+#define FROM_HIGH_HALVES(i) LANES / 2 + i, LANES + LANES / 2 + i
+#define SWAPPED(i) 2 * i + 1, 2 * i
+
+INLINE words zip_low(words a, words b) { return SHUFFLE(a, b, FROM_LOW_HALVES); }
+INLINE words zip_high(words a, words b) { return SHUFFLE(a, b, FROM_HIGH_HALVES); }
+INLINE floats neighbours(floats v) { return SHUFFLE(v, v, SWAPPED); }
+
+INLINE floats larger(floats a, floats b) {
+#if defined(X86)
+    return X86(max_ps)(a, b);
+#elif defined(NEON)
+    return vmaxq_f32(a, b);
+#else
+    return (floats)(((ints)a & (a > b)) | ((ints)b & ~(a > b)));
+#endif
+}
 
 INLINE float sum_lanes(floats v) {
-#if defined(__AVX512F__)
-    return _mm512_reduce_add_ps((__m512)v);
-#elif defined(__AVX2__)
-    __m128 half = _mm256_castps256_ps128((__m256)v) + _mm256_extractf128_ps((__m256)v, 1);
+#if LANES == 16
+    return _mm512_reduce_add_ps(v);
+#elif LANES == 8
+    __m128 half = _mm256_castps256_ps128(v) + _mm256_extractf128_ps(v, 1);
     half += _mm_movehl_ps(half, half);
     return half[0] + half[1];
-#elif defined(__aarch64__)
-    return vaddvq_f32((float32x4_t)v);
 #else
     return (v[0] + v[1]) + (v[2] + v[3]);
 #endif
 }
 
-// `v` has TILE_OUTPUTS vectors, and the first `count` matter. With AVX-512 they share the steps of their sums.
-INLINE void sum_each(float *totals, const floats *v, const int count) {
-#if defined(__AVX512F__)
-    __m512 ab = _mm512_unpacklo_ps(v[0], v[1]) + _mm512_unpackhi_ps(v[0], v[1]);
-    __m512 cd = _mm512_unpacklo_ps(v[2], v[3]) + _mm512_unpackhi_ps(v[2], v[3]);
-    __m512 all = _mm512_shuffle_ps(ab, cd, 0x44) + _mm512_shuffle_ps(ab, cd, 0xee);
-    all += _mm512_shuffle_f32x4(all, all, 0x4e);
-    _mm_storeu_ps(totals, _mm512_castps512_ps128(all) + _mm512_extractf32x4_ps(all, 1));
+INLINE float largest_lane(floats v) {
+#if LANES == 16
+    return _mm512_reduce_max_ps(v);
 #else
-#pragma GCC unroll 8
-    for (int o = 0; o < count; o++) totals[o] = sum_lanes(v[o]);
+#if LANES == 8
+    v = larger(v, _mm256_permute2f128_ps(v, v, 1));
+#endif
+    v = larger(v, neighbours(v));
+    return v[0] > v[2] ? v[0] : v[2];
 #endif
 }
 
-INLINE float from_bits(uint32_t bits) {
-    float value;
-    memcpy(&value, &bits, sizeof value);
-    return value;
+INLINE floats from_halves(shorts halves) {
+#if LANES == 16
+    return _mm512_cvtph_ps((__m256i)halves);
+#elif LANES == 8
+    return _mm256_cvtph_ps((__m128i)halves);
+#elif defined(NEON)
+    return vcvt_f32_f16((float16x4_t)halves);
+#else
+    return (floats)((words) __builtin_convertvector(halves, ints) << 13 & 0x8fffe000u) * 0x1p112f;
+#endif
 }
 
-INLINE float widen(bf16 value) { return from_bits((uint32_t)value << 16); }
-
-// Rounds to the nearest, ties to even.
-INLINE bf16 narrow(float value) {
-    uint32_t bits;
-    memcpy(&bits, &value, sizeof bits);
-    return (bf16)((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+INLINE shorts from_bytes(bytes narrow) {
+#if LANES == 16
+    return (shorts)_mm256_cvtepi8_epi16((__m128i)narrow);
+#elif LANES == 8
+    return (shorts)_mm_cvtepi8_epi16(_mm_set1_epi64x((int64_t)narrow));
+#else
+    return __builtin_convertvector(narrow, shorts);
+#endif
 }
 
-// FP8 is E4M3: 448 at most, and multiples of 2^-9 below 2^-6. Each of its values is a bfloat16 too.
-typedef uint8_t fp8;
-
-INLINE fp8 narrow_to_fp8(bf16 value) {
-    int size = value & 0x7fff;
-    size = size < 0x43e0 ? size : 0x43e0;
-    int normal = (size - (120 << 7) + 7 + (size >> 4 & 1)) >> 4;
-    int small = (int)rintf(widen((bf16)size) * 512);
-    return (fp8)((value >> 8 & 0x80) | (size < 121 << 7 ? small : normal));
+// Each byte, which is below 16, replaced by its entry in the table.
+INLINE words look_up(const uint8_t table[16], words codes) {
+#if LANES == 16
+    return (words)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128((const void *)table)), (raw)codes);
+#elif LANES == 8
+    return (words)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)table)), (raw)codes);
+#elif defined(NEON)
+    return (words)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)codes);
+#else
+    for (int i = 0; i < 4 * LANES; i++) ((uint8_t *)&codes)[i] = table[((uint8_t *)&codes)[i]];
+    return codes;
+#endif
 }
 
-INLINE bf16 widen_fp8(fp8 value) {
-    int size = value & 0x7f;
-    return (bf16)((value & 0x80) << 8 | (size < 8 ? narrow((float)size / 512) : (size << 4) + (120 << 7)));
+// `add_quads` adds to each lane the products of its four codes with four signed bytes, and `settled` makes
+// integers of its sums. Without VNNI, x86 keeps those in two halves of 16 bits, which hold only so much.
+#if defined(X86) && !defined(DOT_OF_QUADS)
+enum { HAS_SHORT_SUMS = 1 };
+#else
+enum { HAS_SHORT_SUMS = 0 };
+#endif
+#ifdef NEON
+enum { HAS_SIGNED_CODES = 1 };
+#else
+enum { HAS_SIGNED_CODES = 0 };
+#endif
+
+INLINE ints add_quads(ints sums, words codes, uint32_t quad) {
+    words x = (words){0} + quad;
+#if defined(DOT_OF_QUADS)
+    return (ints)DOT_OF_QUADS((raw)sums, (raw)codes, (raw)x);
+#elif defined(X86)
+    return (ints)X86(add_epi16)((raw)sums, X86(maddubs_epi16)((raw)codes, (raw)x));
+#elif defined(NEON) && defined(__ARM_FEATURE_DOTPROD)
+    return vdotq_s32(sums, (int8x16_t)codes, (int8x16_t)x);
+#elif defined(NEON)
+    int16x8_t low = vmull_s8(vget_low_s8((int8x16_t)codes), vget_low_s8((int8x16_t)x));
+    return sums + vpaddq_s32(vpaddlq_s16(low), vpaddlq_s16(vmull_high_s8((int8x16_t)codes, (int8x16_t)x)));
+#else
+    for (int shift = 0; shift < 32; shift += 8) sums += (ints)(codes >> shift & 255) * ((ints)(x << (24 - shift)) >> 24);
+    return sums;
+#endif
 }
 
-// What is left after the last whole block stays in its order.
-INLINE void widen_split(float *out, const bf16 *in, int64_t count) {
-    int64_t i = 0;
-    for (; i + BLOCK <= count; i += BLOCK) {
-        *(floats *)(out + i) = evens(in + i);
-        *(floats *)(out + i + LANES) = odds(in + i);
-    }
-    for (; i < count; i++) out[i] = widen(in[i]);
+INLINE ints settled(ints sums) {
+#if defined(X86) && !defined(DOT_OF_QUADS)
+    return (ints)X86(madd_epi16)((raw)sums, X86(set1_epi16)(1));
+#else
+    return sums;
+#endif
 }
 
-// Within 1e-5 of expf and, unlike a call to it, vectorised by the compiler: 2^whole x a series for the rest.
-INLINE float exponential(float x) {
-    x = x < -87.0f ? -87.0f : x > 87.0f ? 87.0f : x;
-    int32_t biased = (int32_t)(x * 1.44269504f + 127.5f);
-    float r = x - (float)(biased - 127) * 0.69314718f;
-    float series = 1 + r * (1 + r * (1 / 2.0f + r * (1 / 6.0f + r * (1 / 24.0f + r * (1 / 120.0f)))));
-    return series * from_bits((uint32_t)biased << 23);
+INLINE void pause_briefly(void) {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(NEON)
+    __asm__ volatile("yield");
+#endif
 }
-
-INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
-INLINE int64_t round_up(int64_t n, int64_t step) { return (n + step - 1) / step * step; }

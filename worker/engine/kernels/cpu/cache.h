@@ -1,0 +1,57 @@
+// The paged cache. Keys and values are each [pages, KV heads, entries of a page, dim], and may be the same.
+
+typedef struct {
+    uint8_t *keys, *values;
+    int64_t itemsize;  // 2 for bfloat16, or 1 for FP8
+    int64_t heads, page_entries, dim;
+} Cache;
+
+// As in batch.py.
+typedef struct {
+    const int64_t *positions, *owners, *page_table, *slots;
+    int64_t table_width;
+} Paging;
+
+INLINE int64_t entry_offset(const Cache *cache, int64_t page, int64_t head, int64_t entry) {
+    return ((page * cache->heads + head) * cache->page_entries + entry) * cache->dim * cache->itemsize;
+}
+
+static void rotate(float *head, const float *rotation, int64_t half) {
+#pragma omp simd
+    for (int64_t i = 0; i < half; i++) {
+        float low = head[i], high = head[half + i];
+        head[i] = low * rotation[i] - high * rotation[half + i];
+        head[half + i] = high * rotation[i] + low * rotation[half + i];
+    }
+}
+
+static void store_entry(uint8_t *entry, const float *head, const Cache *cache) {
+    if (cache->itemsize == sizeof(bf16)) return narrow_all((bf16 *)entry, head, cache->dim);
+#pragma omp simd
+    for (int64_t i = 0; i < cache->dim; i++) entry[i] = narrow_to_fp8(narrow(head[i]));
+}
+
+// One token's query, key and value heads. The queries are rotated in place.
+static void rotate_and_store(float *qkv, int64_t heads, const float *rotation, const Cache *cache, int64_t slot) {
+    for (int64_t h = 0; h < heads + cache->heads; h++) rotate(qkv + h * cache->dim, rotation, cache->dim / 2);
+    for (int64_t h = 0; h < cache->heads; h++) {
+        int64_t at = entry_offset(cache, slot / cache->page_entries, h, slot % cache->page_entries);
+        store_entry(cache->keys + at, qkv + (heads + h) * cache->dim, cache);
+        store_entry(cache->values + at, qkv + (heads + cache->heads + h) * cache->dim, cache);
+    }
+}
+
+// 2 x LANES values of an entry from `at` on, as bfloat16, and zeros past its end.
+static APART words irregular_pairs(const uint8_t *entry, int64_t at, const Cache *cache) {
+    words pairs = {0};
+    int64_t count = most(0, least(2 * LANES, cache->dim - at));
+    if (cache->itemsize == sizeof(bf16)) {
+        memcpy(&pairs, entry + at * sizeof(bf16), count * sizeof(bf16));
+        return pairs;
+    }
+    bytes both[2] = {0};
+    count == 2 * LANES ? memcpy(both, entry + at, sizeof both) : memcpy(both, entry + at, count);
+    UNROLLED for (int half = 0; half < 2; half++)
+        ((shorts *)&pairs)[half] = __builtin_convertvector((ints)(from_fp8(both[half]) * (float)FP8_GAIN) >> 16, shorts);
+    return pairs;
+}

@@ -1,0 +1,36 @@
+"""The NUMA nodes that this process may run on."""
+
+import os
+from pathlib import Path
+
+from worker.engine.kernels.cpu import structs
+
+SYSFS = Path("/sys/devices/system/node")
+
+CpusByNode = dict[int, set[int]]
+
+
+def usable_nodes(threads: int, sysfs: Path = SYSFS) -> CpusByNode:
+    """Empty unless there are several, with as many CPUs each, and threads for all of those nodes alike."""
+    allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
+    found = {
+        int(path.parent.name.removeprefix("node")): _cpus(path.read_text()) & allowed
+        for path in sysfs.glob("node[0-9]*/cpulist")
+    }
+    nodes = {node: cpus for node, cpus in sorted(found.items()) if cpus}
+    is_even = len({len(cpus) for cpus in nodes.values()}) == 1 and threads % len(nodes) == 0
+    return nodes if is_even and 1 < len(nodes) <= structs.MOST_NODES else {}
+
+
+def as_struct(nodes: CpusByNode) -> structs.Nodes:
+    struct = structs.Nodes(len(nodes))
+    for mask, cpus in zip(struct.cpus, nodes.values(), strict=False):
+        for cpu in cpus:
+            mask[cpu // 64] |= 1 << cpu % 64
+    return struct
+
+
+def _cpus(text: str) -> set[int]:
+    """From a list such as 0-3,8."""
+    ranges = (each.split("-") for each in text.strip().split(",") if each)
+    return {cpu for ends in ranges for cpu in range(int(ends[0]), int(ends[-1]) + 1)}

@@ -1,0 +1,99 @@
+"""Matrices repacked into the panels of formats.h, at the size that they had."""
+
+import ctypes
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from worker.engine.kernels.cpu import structs
+from worker.engine.kernels.cpu.arena import HugePageArena
+from worker.engine.kernels.operands import Packed
+from worker.engine.weights.matrix import FP8, MXFP4, PLAIN, Matrix
+from worker.spec.sharding import share
+
+FORMATS = (PLAIN, FP8, MXFP4, "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K")
+
+
+@dataclass(frozen=True)
+class Panels(Packed):
+    """It has no `parts`, since those are not kept."""
+
+    weights: structs.Weights
+    experts: int
+    panels: list[Tensor]  # bytes of [experts, panels, panel], for each part of `weights`
+    scales: list[Tensor]
+
+    @property
+    def is_plain(self) -> bool:
+        return not any(part.format for part in self.weights.parts[: self.weights.count])
+
+    def plain_pieces(self, lanes: int, most_bytes: int) -> Iterator[Tensor]:
+        """Of bfloat16: runs of rows, as a checkpoint stores them."""
+        for part, [panels] in zip(self.weights.parts[: self.weights.count], self.panels, strict=True):
+            step = max(1, most_bytes // panels.shape[1])
+            for first in range(0, len(panels), step):
+                pairs = panels[first : first + step].view(torch.int32).unflatten(1, (-1, lanes))
+                rows = pairs.mT.flatten(0, 1).contiguous().view(torch.bfloat16)
+                yield rows[: part.rows - first * lanes, part.margin : part.margin + self.weights.inputs]
+
+
+class Packer:
+    def __init__(self, library: ctypes.CDLL, nodes: Iterable[int]) -> None:
+        """Each of the NUMA `nodes` gets a share of every expert's rows, so all work on any choice of them."""
+        self._library, self.lanes = library, int(library.lanes())
+        self._anywhere = HugePageArena()
+        self._on_nodes = [HugePageArena(partial(_prefer, library, node)) for node in nodes]
+
+    def pack(self, matrices: Sequence[Matrix]) -> Panels:
+        *stack, _, columns = matrices[0].shape
+        arenas = self._on_nodes if stack and self._on_nodes else [self._anywhere]
+        *starts, outputs = accumulate((matrix.shape[-2] for matrix in matrices), initial=0)
+        stacks = [_as_stack(matrix) for matrix in matrices]
+        pieces = [
+            self._piece(matrix, rows, start, arena)
+            for index, arena in enumerate(arenas)
+            for matrix, start in zip(stacks, starts, strict=True)
+            if (rows := self._share(matrix.shape[1], len(arenas), index))
+        ]
+        parts = (structs.Part * len(pieces))(*(part for part, _ in pieces))
+        return Panels(
+            (),
+            structs.Weights(parts, len(parts), columns - sum(matrices[0].margins), outputs),
+            stacks[0].shape[0],
+            [panels for _, panels in pieces],
+            [each.scales for each in stacks if each.format == FP8 and each.scales is not None],
+        )
+
+    def _share(self, rows: int, count: int, index: int) -> range:
+        panels = share(-(-rows // self.lanes), count, index)
+        return range(panels.start * self.lanes, min(panels.stop * self.lanes, rows))
+
+    def _piece(
+        self, stack: Matrix, rows: range, start: int, arena: HugePageArena
+    ) -> tuple[structs.Part, Tensor]:
+        (experts, _, columns), kind = stack.shape, FORMATS.index(stack.format)
+        count, size = -(-len(rows) // self.lanes), self._library.panel_size(kind, columns)
+        panels = arena.zeros(experts * count * size).view(experts, count, size)
+        part = structs.Part(panels.data_ptr(), kind, len(rows), columns, stack.margins[0], start + rows.start)
+        if stack.format == FP8 and stack.scales is not None:
+            part.scales, part.scale_rows = stack.scales.data_ptr(), stack.scales.shape[1]
+            part.block_rows, part.block_columns, part.first_row = *stack.block, rows.start
+        for index in range(experts):
+            data, exponents = stack.data[index, rows.start : rows.stop].contiguous(), None
+            if stack.format == MXFP4 and stack.scales is not None:
+                exponents = stack.scales[index, rows.start].data_ptr()
+            self._library.pack(part, index, data.data_ptr(), data[0].nbytes, exponents)
+        return part, panels
+
+
+def _as_stack(matrix: Matrix) -> Matrix:
+    assert matrix.format != PLAIN or matrix.data.dtype == torch.bfloat16
+    return matrix.apply(lambda each: (each if len(matrix.shape) > 2 else each[None]).contiguous())
+
+
+def _prefer(library: ctypes.CDLL, node: int, region: Tensor) -> None:
+    library.prefer_node(region.data_ptr(), region.nbytes, node)

@@ -1,0 +1,108 @@
+"""The library's structures and functions, as its headers declare them."""
+
+import ctypes
+from ctypes import POINTER, Structure, c_float, c_int64, c_uint64, c_void_p
+from pathlib import Path
+from typing import Any
+
+ACTIVATIONS = ("swiglu", "gpt-oss", "situ")
+SCORINGS = ("softmax", "sigmoid", "sqrtsoftplus")
+MOST_NODES, MASK_WORDS = 16, 64
+
+
+def _each(kind: Any, names: str) -> tuple[tuple[str, Any], ...]:
+    return tuple((name, kind) for name in names.split())
+
+
+class Nodes(Structure):
+    _fields_ = (("count", c_int64), ("cpus", c_uint64 * MASK_WORDS * MOST_NODES))
+
+
+class Part(Structure):
+    _fields_ = (
+        ("panels", c_void_p),
+        *_each(c_int64, "format rows columns margin first_output"),
+        ("scales", c_void_p),
+        *_each(c_int64, "block_rows block_columns scale_rows first_row"),
+    )
+
+
+class Weights(Structure):
+    _fields_ = (("parts", POINTER(Part)), *_each(c_int64, "count inputs outputs"))
+
+
+class Feed(Structure):
+    _fields_ = (
+        *_each(POINTER(Weights), "gate_and_up down"),
+        *_each(c_void_p, "gate_and_up_bias down_bias"),
+        *_each(c_int64, "first count activation"),
+        *_each(c_float, "gate_limit up_limit"),
+    )
+
+
+class Gate(Structure):
+    _fields_ = (
+        *_each(c_void_p, "weight bias preference"),
+        *_each(c_int64, "itemsize experts width count scoring is_normalised groups groups_kept"),
+        ("scale", c_float),
+    )
+
+
+class Cache(Structure):
+    _fields_ = (*_each(c_void_p, "keys values"), *_each(c_int64, "itemsize heads page_entries dim"))
+
+
+class Paging(Structure):
+    _fields_ = (*_each(c_void_p, "positions owners page_table slots"), ("table_width", c_int64))
+
+
+class Norm(Structure):
+    _fields_ = (("weight", c_void_p), ("eps", c_float))
+
+
+class Block(Structure):
+    _fields_ = (
+        ("norm", Norm),
+        *_each(POINTER(Weights), "qkv output"),
+        ("qkv_bias", c_void_p),
+        *_each(Norm, "query_norm key_norm"),
+        *_each(POINTER(Feed), "dense experts"),
+        ("gate", POINTER(Gate)),
+    )
+
+
+def _check_memory(result: Any, *_: object) -> Any:
+    if not result:
+        raise MemoryError("the CPU kernels ran out of memory")
+    return result
+
+
+def open_library(path: Path) -> ctypes.CDLL:
+    at, count, to = c_void_p, c_int64, POINTER
+    infallible: dict[str, list[Any]] = {
+        "panel_size": [count, count],
+        "pack": [to(Part), count, at, count, at],
+        "prefer_node": [at, count, count],
+        "free_workspace": [at],
+        "embed": [at, at, count, to(Weights)],
+        "add_norm": [at, at, at, count, count, to(Norm)],
+        "gated": [at, at, count, count, to(Feed)],
+        "rotate_and_cache": [at, at, at, count, count, to(Cache), to(Paging)],
+    }
+    allocating: dict[str, list[Any]] = {
+        "new_workspace": [to(Nodes)],
+        "linear": [at, at, count, at, at, count, to(Norm), to(Weights), at],
+        "gate": [at, at, at, at, count, to(Gate)],
+        "experts": [at, at, at, at, at, count, count, to(Feed)],
+        "attend": [at, at, at, at, count, count, to(Cache), to(Paging), count, c_float],
+        "run_blocks": [at, at, at, at, count, count, to(Block), count, c_float, to(Cache), to(Paging), at],
+    }
+    library = ctypes.CDLL(str(path))
+    for name, parameters in (infallible | allocating).items():
+        getattr(library, name).argtypes = parameters
+    for name in allocating:
+        getattr(library, name).errcheck = _check_memory
+    library.instructions.restype = ctypes.c_char_p
+    library.panel_size.restype = count
+    library.new_workspace.restype = at
+    return library

@@ -1,0 +1,51 @@
+"""Blocks that the kernels run whole. Where no collective lies between them, one call runs a whole stage."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+
+from worker.engine.batch import Batch
+from worker.engine.kernels import Kernels
+from worker.engine.kernels.operands import Chain, Surroundings
+from worker.engine.layers.cache import Cache
+from worker.engine.layers.norm import Block
+from worker.engine.layers.rotary import Rotary
+
+
+@dataclass(frozen=True)
+class Fused:
+    kernels: Kernels
+    chain: Chain
+    complete: Callable[[Tensor], Tensor] | None  # what the output still needs: a sum over ranks, or a bias
+    rotary: Rotary | None = None
+    caches: tuple[Cache, ...] = ()
+
+    def __call__(self, x: Tensor, residual: Tensor, batch: Batch) -> Tensor:
+        around = None
+        if self.rotary:
+            pages = [cache.pages for cache in self.caches]
+            around = Surroundings(self.rotary(batch.positions), pages, batch.paging(self.caches[0].spacing))
+        out = self.kernels.run(self.chain, x, residual, around)
+        return self.complete(out) if self.complete else out
+
+    def can_precede(self, other: "Fused") -> bool:
+        return not self.complete and (not (self.rotary and other.rotary) or self.rotary is other.rotary)
+
+    def then(self, other: "Fused", gain: float) -> "Fused":
+        chain = Chain(self.chain.blocks + other.chain.blocks, gain)
+        return replace(
+            other, chain=chain, rotary=self.rotary or other.rotary, caches=self.caches + other.caches
+        )
+
+
+def joined(blocks: Iterable[Block], gain: float) -> list[Block]:
+    """`gain` scales each block's output for the next."""
+    runs: list[Block] = []
+    for block in blocks:
+        last = runs[-1] if runs else None
+        if isinstance(last, Fused) and isinstance(block, Fused) and last.can_precede(block):
+            runs[-1] = last.then(block, gain)
+        else:
+            runs.append(block)
+    return runs
