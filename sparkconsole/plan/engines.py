@@ -78,7 +78,7 @@ def engine_named(name: str) -> Engine:
             most_requests=16,
             pool="context for each request",
             has_graphs=False,
-            formats=(),
+            formats=("int8", "int4"),
             pages_its_states=True,
         ),
         "llama.cpp": replace(

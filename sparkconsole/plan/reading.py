@@ -26,6 +26,7 @@ PARALLEL_DRAFTS = ("dspark", "dflash")
 LEAST_CONTEXT = 4096
 ALL_OR_NOTHING = (None, ["0"], ["99"], ["999"], ["all"])  # values with which such a flag splits nothing
 NAME_NO_FORMAT = ("auto", "compressed-tensors", "modelopt", "modelopt_mixed")
+MADE_WHILE_LOADING = {"int8": 8.5, "int4": 4.5}  # bits a weight
 SIZE_SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
 
 
@@ -86,6 +87,8 @@ def _model(layout: Layout, asks_the_hub: bool) -> Model:
         return _with_experts_of(find_model(layout.runtime.expert_weights, asks_the_hub), model)
     if wanted == "auto" and layout.dtype != "auto" and model.format in ("bfloat16", "float32"):
         return replace(model, bits=as_if(layout.dtype), format=layout.dtype)
+    if layout.engine == "builtin" and wanted in MADE_WHILE_LOADING:
+        return _narrowed(model, wanted)
     # An engine is often told the method that the checkpoint has anyway.
     if wanted in NAME_NO_FORMAT or format_named(wanted) in re.findall(r"[\w.]+", model.format):
         return model
@@ -96,6 +99,16 @@ def _model(layout: Layout, asks_the_hub: bool) -> Model:
     supposed = replace(model, bits=as_if(wanted, as_gguf), format=wanted, assumed=(*model.assumed, assumed))
     is_of_experts = layout.engine == "ktransformers" and format_named(wanted) in TORCH_FORMATS
     return _with_experts_of(supposed, model) if is_of_experts else supposed
+
+
+def _narrowed(model: Model, name: str) -> Model:
+    """The built-in engine leaves routers alone, and what is nearly as narrow already."""
+    tables, others = MADE_WHILE_LOADING["int8"], MADE_WHILE_LOADING[name]
+    made = {
+        role: tables if role in ("embedding", "head") else others for role in model.bits if role != "router"
+    }
+    bits: Bits = {role: own for role, own in made.items() if model.bits[role] > own + 3}
+    return replace(model, bits=model.bits | bits, format=name if bits else model.format)
 
 
 def _with_experts_of(donor: Model, model: Model) -> Model:

@@ -25,11 +25,13 @@ CPU = torch.device("cpu")
 
 
 @torch.inference_mode()
-def load(path, dtype=torch.bfloat16, rank=0, group=None, options=None, **split):
+def load(path, dtype=torch.bfloat16, rank=0, group=None, options=None, quantization="auto", **split):
     shape = read_shape(path)
     settings = {"device": Device(CPU, fastest_kernels(CPU, dtype)), "dtype": dtype, **(options or {})}
     shard = shard_of(shape, Parallel(**split), rank)
-    context = LayerContext(shape, shard, open_checkpoint(path, shape), group or TensorGroup(), **settings)
+    context = LayerContext(
+        shape, shard, open_checkpoint(path, shape, quantization), group or TensorGroup(), **settings
+    )
     return FAMILIES[shape.model_type](context), context
 
 

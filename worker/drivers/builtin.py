@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Literal
 
 from worker.drivers.base import Command, Driver, Placement
 from worker.drivers.lines import Cause, Listening, Notice, Rule
@@ -20,6 +21,7 @@ from worker.spec.sharding import check_split, describe_ranks
 from worker.store.cache import without_revision
 
 MAX_REQUESTS = 16
+QUANTIZATIONS: dict[str, Literal["auto", "int8", "int4"]] = {"auto": "auto", "int8": "int8", "int4": "int4"}
 FP8_NAMES = ("fp8", "fp8_e4m3")
 
 
@@ -40,8 +42,8 @@ class Builtin(Driver):
     uses_shared_memory = takes_its_whole_fraction = counts_requests_late = False
     rank_titles = r"(?<=worker\.engine\.)rank \d+"
     also_supports = (
-        "dtype", "kv_dtype", "trust_remote_code", "parallel.pp", "parallel.ep", "parallel.dcp",
-        "parallel.layers", "runtime.threads", "runtime.experts",
+        "dtype", "quantization", "kv_dtype", "trust_remote_code", "parallel.pp", "parallel.ep",
+        "parallel.dcp", "parallel.layers", "runtime.threads", "runtime.experts",
     )  # fmt: skip
     memory_lines = {
         "weights_bytes": r"holds (\d{1,15}) bytes of weights",
@@ -60,6 +62,11 @@ class Builtin(Driver):
 
     def check_layout(self, layout: Layout) -> None:
         super().check_layout(layout)
+        if layout.quantization not in QUANTIZATIONS:
+            raise InputError(
+                f"quantization: the built-in engine does not make {layout.quantization}",
+                "set int8 or int4, or leave it out and name a checkpoint that has the format",
+            )
         if layout.kv_dtype not in ("auto", *FP8_NAMES):
             raise InputError(
                 f"kv_dtype: the built-in engine has no {layout.kv_dtype} cache; it has auto and fp8"
@@ -146,6 +153,7 @@ def _config(placement: Placement) -> EngineConfig:
         max_requests=layout.serve.max_requests or MAX_REQUESTS,
         trust_remote_code=layout.trust_remote_code,
         dtype=layout.dtype,
+        quantization=QUANTIZATIONS[layout.quantization],
         kv_dtype="fp8" if layout.kv_dtype in FP8_NAMES else "auto",
         device=layout.runtime.device,
         experts=layout.runtime.experts,

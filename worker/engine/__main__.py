@@ -9,6 +9,7 @@ from contextlib import suppress
 
 from worker.engine import report
 from worker.engine.config import SECRET_VARIABLE, EngineConfig
+from worker.engine.parallel.board import BOARD_VARIABLE, Board
 from worker.processes import describe_exit
 from worker.sockets import new_secret
 
@@ -18,7 +19,8 @@ RANK_DEFAULTS = {"GOMP_SPINCOUNT": "5000", "KMP_BLOCKTIME": "1"}
 
 async def run_node(config: EngineConfig) -> int:
     os.environ.setdefault(SECRET_VARIABLE, new_secret())
-    ranks = {rank: await _start_rank(config, rank) for rank in config.local_ranks}
+    board = Board.new(config.local_ranks if config.shared_memory else range(0))
+    ranks = {rank: await _start_rank(config, rank, board) for rank in config.local_ranks}
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
@@ -42,9 +44,10 @@ async def run_node(config: EngineConfig) -> int:
         await asyncio.gather(*tasks, *(process.wait() for process in ranks.values()), return_exceptions=True)
 
 
-async def _start_rank(config: EngineConfig, rank: int) -> Process:
+async def _start_rank(config: EngineConfig, rank: int, board: Board) -> Process:
     command = [sys.executable, "-m", "worker.engine.rank", str(rank), *config.to_arguments()]
-    return await asyncio.create_subprocess_exec(*command, env=RANK_DEFAULTS | dict(os.environ))
+    env = RANK_DEFAULTS | dict(os.environ) | {BOARD_VARIABLE: board.model_dump_json()}
+    return await asyncio.create_subprocess_exec(*command, env=env, pass_fds=board.descriptors)
 
 
 async def _watch(rank: int, process: Process) -> None:

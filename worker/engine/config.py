@@ -44,12 +44,16 @@ class EngineConfig(BaseModel):
     cache_tokens: int | None = Field(None, ge=1, description="the cache's size, if less than memory allows")
     tool_format: str = Field("auto", description="auto, or the name of a format of tool calls")
     trust_remote_code: bool = Field(False, description="whether the checkpoint's own Python may run")
+    quantization: Literal["auto", "int8", "int4"] = Field(
+        "auto", description="auto for as stored, int8 or int4"
+    )
     kv_dtype: Literal["auto", "fp8"] = Field("auto", description="auto, or fp8 for a cache in E4M3")
     dtype: Literal["auto", "bfloat16", "float32"] = Field("auto", description="auto, bfloat16 or float32")
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto, cpu or cuda")
     experts: Literal["cpu"] | None = Field(None, description="cpu keeps routed experts in host memory")
     kernels: Literal["auto", "reference"] = Field("auto", description="auto, or reference for plain torch")
     threads: int | None = Field(None, description="threads of each rank")
+    shared_memory: bool = Field(True, description="false makes a node's ranks talk over TCP too")
     memory_fraction: float = Field(0.8, description="of a device, shared by its ranks")
 
     @property

@@ -24,7 +24,7 @@ from worker.spec.sharding import shard_of
 def run(config: EngineConfig, rank: int) -> None:
     mesh = Mesh(config, rank)
     resources = claim_resources(config, mesh)
-    context = _layer_context(config, mesh, resources.device)
+    context = _layer_context(config, mesh, resources)
     model = FAMILIES[context.shape.model_type](context)
     mesh.tell_front(_loaded(rank, context, resources))
     report.say(f"rank {rank}", _holdings(context, resources))
@@ -41,8 +41,8 @@ def run(config: EngineConfig, rank: int) -> None:
             mesh.tell_front(Sampled(step_id=step.id, tokens=sample(outputs["logits"], step.chunks)))
 
 
-def _layer_context(config: EngineConfig, mesh: Mesh, where: torch.device) -> LayerContext[Any]:
-    shape = read_shape(config.model)
+def _layer_context(config: EngineConfig, mesh: Mesh, resources: Resources) -> LayerContext[Any]:
+    shape, where = read_shape(config.model), resources.device
     dtype_name = shape.dtype if config.dtype == "auto" else config.dtype
     dtype = torch.float32 if dtype_name == "float32" else torch.bfloat16
 
@@ -52,8 +52,8 @@ def _layer_context(config: EngineConfig, mesh: Mesh, where: torch.device) -> Lay
     return LayerContext(
         shape=shape,
         shard=shard_of(shape, config.parallel, mesh.rank),
-        checkpoint=open_checkpoint(config.model, shape),
-        group=mesh.form_group(where),
+        checkpoint=open_checkpoint(config.model, shape, config.quantization),
+        group=mesh.form_group(where, may_spin=resources.has_own_cores),
         device=device(where),
         dtype=dtype,
         experts_device=device(torch.device("cpu")) if config.experts and where.type != "cpu" else None,

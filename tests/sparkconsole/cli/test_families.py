@@ -26,7 +26,7 @@ def greedy(sandbox, prompts, count):
 @pytest.mark.parametrize(
     ("hosts", "split"),
     [
-        (1, "tp = 2\nep = true\ndcp = 2"),
+        (2, "tp = 2\nep = true\ndcp = 2"),
         pytest.param(4, "tp = 4\npp = 4\nep = true\ndcp = 2", marks=pytest.mark.full),
     ],
     ids=["2 ranks", "16 ranks"],

@@ -13,7 +13,7 @@ NEW_TOKENS = 24
 TEXTS = [
     "Of all the cities in Europe, the capital of France is",
     "def fibonacci(n: int) -> int:",
-    # Longer than a step, and large enough that its first sums go through Gloo.
+    # Longer than a step, and large enough that over TCP its first sums go through Gloo.
     " ".join(f"Box {number} holds {number * 7 % 11} pears." for number in range(22)) + " So",
 ]
 CACHE_TOKENS = 288
@@ -58,10 +58,14 @@ def test_tokens_are_the_same_alone_batched_chunked_reused_and_preempted(smollm, 
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(("tp", "pp"), [(1, 2), (2, 1), (3, 1), (4, 4)])
-def test_every_split_gives_the_tokens_of_transformers(smollm, expected, tp, pp):
+@pytest.mark.parametrize(
+    ("tp", "pp", "shared_memory"), [(1, 2, False), (2, 1, False), (3, 1, True), (4, 4, False)]
+)
+def test_every_split_gives_the_tokens_of_transformers(smollm, expected, tp, pp, shared_memory):
     with (
-        running_engine(smollm, tp=tp, pp=pp, dtype="float32", context=512, step_tokens=160) as url,
+        running_engine(
+            smollm, tp=tp, pp=pp, dtype="float32", context=512, step_tokens=160, shared_memory=shared_memory
+        ) as url,
         ThreadPoolExecutor() as clients,
     ):
         assert list(clients.map(lambda text: complete(url, text)[0][0], TEXTS)) == expected

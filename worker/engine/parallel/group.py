@@ -1,7 +1,8 @@
 """The collectives among the tensor-parallel ranks of one stage."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import cycle
 
 import torch
 import torch.distributed as dist
@@ -9,12 +10,15 @@ import torch.nn.functional as F
 import zmq
 from torch import Tensor
 
+from worker.engine.parallel.board import Board
 from worker.engine.parallel.frames import from_frame, to_frame
 from worker.engine.report import PeerLostError
 from worker.spec.sharding import share
 
 # Gloo needs over a millisecond for any message, but moves large ones with fewer copies.
 LARGEST_ZEROMQ_BYTES = 256 * 1024
+# Waking a thread takes longer than most waits for a rank that has cores of its own.
+SPIN_S = 0.002
 
 
 class TensorGroup:
@@ -42,18 +46,45 @@ class NcclGroup(TensorGroup):
         return x
 
     def gather_columns(self, x: Tensor, width: int) -> Tensor:
-        widths = [len(share(width, dist.get_world_size(), rank)) for rank in range(dist.get_world_size())]
-        parts = [x.new_empty(len(x), max(widths)) for _ in widths]
-        with _peers_alive():
-            dist.all_gather(parts, F.pad(x, (0, max(widths) - x.shape[1])))
-        return torch.cat([part[:, :own] for part, own in zip(parts, widths, strict=True)], dim=1)
+        return _joined(x, width, dist.get_world_size(), _all_gather)
 
     def swap(self, parts: Tensor) -> Tensor:
         return _all_to_all(parts)
 
 
+class BoardGroup(TensorGroup):
+    """Ranks of one node, on CPUs or sharing a GPU. Each posts its part, and reads them all."""
+
+    def __init__(self, board: Board, ranks: range, rank: int, first_region: int, may_spin: bool) -> None:
+        self._board, self._index, self._size = board, ranks.index(rank), len(ranks)
+        self._bell = board.stage_bells[rank]
+        self._others = [board.stage_bells[other] for other in ranks if other != rank]
+        # By turns, since a rank may post its next part while another still reads the last.
+        self._regions = cycle([first_region, first_region + 1])
+        self._spin_s = SPIN_S if may_spin else 0
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        return self._everyones(x).sum(0)
+
+    def gather_columns(self, x: Tensor, width: int) -> Tensor:
+        return _joined(x, width, self._size, self._everyones) if len(x) else x
+
+    def swap(self, parts: Tensor) -> Tensor:
+        run, own = divmod(self._index, len(parts))
+        return self._everyones(parts)[run * len(parts) : (run + 1) * len(parts), own]
+
+    def _everyones(self, x: Tensor) -> Tensor:
+        region = next(self._regions)
+        self._board.write(region, self._index * x.nbytes, to_frame(x))
+        for bell in self._others:
+            bell.ring()
+        self._bell.wait(len(self._others), self._spin_s)
+        parts = self._board.read(region, 0, self._size * x.nbytes)
+        return from_frame(parts, x.dtype, (self._size, *x.shape)).to(x.device)
+
+
 class HostGroup(TensorGroup):
-    """Ranks on CPUs, or sharing a GPU. Small tensors go to the first rank over ZeroMQ, large ones by Gloo."""
+    """Such ranks on several nodes. Small tensors go to the first rank over ZeroMQ, large ones by Gloo."""
 
     def __init__(self, index: int, size: int, socket: zmq.Socket[bytes]) -> None:
         """`socket` is a ROUTER on the first rank, and on the others a DEALER named by `identity`."""
@@ -115,6 +146,20 @@ class HostGroup(TensorGroup):
     def _answer(self, frame: bytes | memoryview) -> None:
         for index in range(1, self._size):
             self._socket.send_multipart([self.identity(index), frame])
+
+
+def _joined(x: Tensor, width: int, size: int, gather: Callable[[Tensor], Tensor]) -> Tensor:
+    """Through a gather of parts that must be equally wide."""
+    widths = [len(share(width, size, rank)) for rank in range(size)]
+    parts = gather(F.pad(x, (0, max(widths) - x.shape[1])))
+    return torch.cat([part[:, :own] for part, own in zip(parts, widths, strict=True)], dim=1)
+
+
+def _all_gather(x: Tensor) -> Tensor:
+    parts = x.new_empty(dist.get_world_size(), *x.shape)
+    with _peers_alive():
+        dist.all_gather(list(parts), x)
+    return parts
 
 
 def _all_to_all(parts: Tensor) -> Tensor:

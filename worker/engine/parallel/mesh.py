@@ -1,6 +1,7 @@
 """One rank's connections: to the front, to the next stage, and to the other ranks of its stage."""
 
 import socket
+from collections.abc import Sequence
 from typing import TypeVar
 
 import torch
@@ -10,8 +11,9 @@ import zmq
 from worker.engine.batch import NamedTensors
 from worker.engine.config import EngineConfig, launch_secret
 from worker.engine.messages import Joined, Roster, Step, TensorHeader, codec
+from worker.engine.parallel.board import Board, Chute
 from worker.engine.parallel.frames import from_frame, to_frame
-from worker.engine.parallel.group import HostGroup, NcclGroup, TensorGroup
+from worker.engine.parallel.group import BoardGroup, HostGroup, NcclGroup, TensorGroup
 from worker.folders import machine_key
 from worker.sockets import LaunchSockets, bind_any_port, tcp
 from worker.wire import Message
@@ -41,10 +43,14 @@ class Mesh:
         self.tell_front(self.me)
         self.everyone = self.receive(Roster).ranks
         self.stage_ranks = self.everyone[stage * config.tp : (stage + 1) * config.tp]
+        self._config, self._board = config, Board.inherited()
+        self._steps = self._chute_to(rank) or self._inbox
         self._next_stage = None
         if stage + 1 < config.pp:
             successor = self.everyone[rank + config.tp]
-            self._next_stage = self._push_to(successor.address, successor.inbox_port)
+            self._next_stage = self._chute_to(successor.rank) or self._push_to(
+                successor.address, successor.inbox_port
+            )
 
     def tell_front(self, message: Message) -> None:
         self._front.send(codec.encode(message))
@@ -56,10 +62,12 @@ class Mesh:
 
     def receive_step(self, device: torch.device) -> tuple[Step, NamedTensors]:
         """Sleeps until there is one."""
-        step = self.receive(Step)
+        frames: Sequence[bytes | bytearray] = self._steps.recv_multipart()
+        step = codec.decode(bytes(frames[0]))
+        assert isinstance(step, Step), f"expected a step, got {step!r}"
         return step, {
-            header.name: from_frame(self._inbox.recv(), getattr(torch, header.dtype), header.shape).to(device)
-            for header in step.tensors
+            header.name: from_frame(frame, getattr(torch, header.dtype), header.shape).to(device)
+            for header, frame in zip(step.tensors, frames[1:], strict=True)
         }
 
     def pass_on(self, step: Step, tensors: NamedTensors) -> None:
@@ -71,11 +79,16 @@ class Mesh:
         header = codec.encode(step.model_copy(update={"tensors": headers}))
         self._next_stage.send_multipart([header, *map(to_frame, tensors.values())])
 
-    def form_group(self, device: torch.device) -> TensorGroup:
+    def form_group(self, device: torch.device, may_spin: bool) -> TensorGroup:
         size, leader = len(self.stage_ranks), self.stage_ranks[0]
+        ranks = range(leader.rank, leader.rank + size)
         if size == 1:
             self._store_listener.close()
             return TensorGroup()
+        has_enough_gpus = device.type == "cuda" and torch.cuda.device_count() >= size
+        if self._board.reaches(ranks) and not has_enough_gpus:
+            self._store_listener.close()
+            return BoardGroup(self._board, ranks, self.rank, self._regions_of(leader.rank).start, may_spin)
         listener = self._store_listener.detach() if self.tp_rank == 0 else None
         self._store_listener.close()
         store = dist.TCPStore(
@@ -96,6 +109,17 @@ class Mesh:
         store.set(f"device of {self.rank}", f"{self.me.machine} {device}")
         devices = [store.get(f"device of {peer.rank}") for peer in self.stage_ranks]
         return len(set(devices)) == len(devices) and all(b"cuda" in name for name in devices)
+
+    def _chute_to(self, receiver: int) -> Chute | None:
+        if not self._board.reaches([receiver - self._config.tp, receiver]):
+            return None
+        return Chute(self._board, receiver, self._regions_of(receiver)[2:])
+
+    def _regions_of(self, rank: int) -> range:
+        """Two for the stage that it may lead, and the rest for the steps on their way to it."""
+        count = 2 + (self._config.steps_in_flight or self._config.pp)
+        first = count * self._config.local_ranks.index(rank)
+        return range(first, first + count)
 
     def _push_to(self, address: str, port: int) -> zmq.Socket[bytes]:
         push = self._sockets.client(zmq.Socket[bytes], zmq.PUSH)

@@ -1,12 +1,12 @@
 """A rank's share of its machine: a device, threads and memory."""
 
-import os
 from dataclasses import dataclass
 
 import psutil
 import torch
 
 from worker.engine.config import EngineConfig
+from worker.engine.parallel.cores import usable_cores
 from worker.engine.parallel.mesh import Mesh
 from worker.errors import SparkError
 
@@ -20,6 +20,7 @@ class Resources:
     memory_bytes: int
     sharers: int  # ranks on the device
     processor: str  # the same for ranks that must take turns
+    has_own_cores: bool
 
     @property
     def is_unified(self) -> bool:
@@ -51,7 +52,8 @@ def claim_resources(config: EngineConfig, mesh: Mesh) -> Resources:
     neighbours = [peer.rank for peer in mesh.everyone if peer.machine == mesh.me.machine]
     # Stages take turns, so each may use every core. A stage's ranks run at once, so they divide them.
     rivals = sum(peer.machine == mesh.me.machine for peer in mesh.stage_ranks)
-    threads = config.threads or max(1, _usable_cores() // rivals)
+    cores = usable_cores()
+    threads = config.threads or max(1, cores // rivals)
     torch.set_num_threads(threads)
 
     if config.device == "cpu" or (config.device == "auto" and not torch.cuda.is_available()):
@@ -64,12 +66,8 @@ def claim_resources(config: EngineConfig, mesh: Mesh) -> Resources:
         torch.cuda.set_device(device)
         total = torch.cuda.get_device_properties(device).total_memory
         sharers = len(neighbours[device.index :: num_gpus])
-    has_own_cores = device.type == "cpu" and threads * len(neighbours) <= _usable_cores()
+    has_own_cores = device.type == "cpu" and threads * len(neighbours) <= cores
     processor = f"cores of rank {mesh.rank}" if has_own_cores else f"{device} of {mesh.me.machine}"
-    return Resources(device, threads, int(total * config.memory_fraction / sharers), sharers, processor)
-
-
-def _usable_cores() -> int:
-    """Physical cores: a second thread on a core adds no memory bandwidth."""
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(allowed, psutil.cpu_count(logical=False) or allowed)
+    return Resources(
+        device, threads, int(total * config.memory_fraction / sharers), sharers, processor, has_own_cores
+    )

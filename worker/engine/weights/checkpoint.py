@@ -29,6 +29,7 @@ class Checkpoint:
     tensors: Mapping[str, Stored]
     fp8_block: tuple[int, int] = (128, 128)
     read: Callable[[Stored, Sequence[range]], Tensor] = read_part
+    rows_together: int = 1  # that a slice must not part
 
     def __contains__(self, name: str) -> bool:
         return name in self.tensors
@@ -41,12 +42,13 @@ class Checkpoint:
         """The part that `ranges` select, one for each leading axis."""
         return self.read(self._shaped(self._find(name), shape), ranges)
 
+    def format_of(self, name: str) -> str:
+        values, scales = self._parts(name)
+        return (FP8 if values.dtype == torch.float8_e4m3fn else MXFP4) if scales else values.format
+
     def block_columns(self, name: str) -> int:
         """How many of a matrix's columns belong together."""
-        values, scales = self._parts(name)
-        if scales:
-            return self.fp8_block[1] if values.dtype == torch.float8_e4m3fn else MXFP4_BLOCK
-        return BLOCK_WEIGHTS.get(values.format, 1)
+        return {**BLOCK_WEIGHTS, PLAIN: 1, FP8: self.fp8_block[1]}[self.format_of(name)]
 
     def matrix(self, name: str, shape: Sequence[int], *ranges: range) -> Matrix:
         values, scales = self._parts(name)

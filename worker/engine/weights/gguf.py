@@ -42,9 +42,8 @@ class GgufCheckpoint(Checkpoint):
             for tensor in header.tensors
             for named in _as_published(_stored(tensor, path, header))
         )
-        super().__init__(first, dict(tensors))
+        super().__init__(first, dict(tensors), rows_together=head_dim)
         self._has_paired_rows = headers[first].metadata["general.architecture"] in PAIRS_ITS_ROWS
-        self._head_dim = head_dim
 
     def ties(self, head: str, says_the_config: bool) -> bool:
         return f"{head}.weight" not in self
@@ -62,7 +61,7 @@ class GgufCheckpoint(Checkpoint):
 
     def _in_halves(self, rows: int) -> torch.Tensor:
         """llama.cpp rotates neighbours in a head, so its converter interleaves the head's two halves."""
-        return torch.arange(rows).view(-1, self._head_dim // 2, 2).transpose(1, 2).flatten()
+        return torch.arange(rows).view(-1, self.rows_together // 2, 2).transpose(1, 2).flatten()
 
 
 def _headers(first: Path) -> dict[Path, Header]:

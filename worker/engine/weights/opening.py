@@ -4,11 +4,19 @@ from pathlib import Path
 
 from worker.engine.weights.checkpoint import Checkpoint
 from worker.engine.weights.gguf import GgufCheckpoint
+from worker.engine.weights.quantising import Quantising
 from worker.engine.weights.safetensors import safetensors_in
+from worker.engine.weights.shelf import Shelf
 from worker.spec.shapes import ModelShape
 
 
-def open_checkpoint(path: Path, shape: ModelShape) -> Checkpoint:
+def open_checkpoint(path: Path, shape: ModelShape, quantization: str = "auto") -> Checkpoint:
     if path.is_file():
-        return GgufCheckpoint(path, shape.head_dim)
-    return Checkpoint(path, safetensors_in(path), shape.fp8_block)
+        stored: Checkpoint = GgufCheckpoint(path, shape.head_dim)
+    else:
+        stored = Checkpoint(path, safetensors_in(path), shape.fp8_block)
+    if quantization == "auto":
+        return stored
+    return Quantising(
+        stored, quantization, Shelf({each.path for each in stored.tensors.values()}, quantization)
+    )

@@ -1,0 +1,90 @@
+"""int8 and int4, made while loading."""
+
+import os
+
+import gguf
+import pytest
+import torch
+
+from tests.support.converted import Type, save_both
+from tests.support.families import KIMI_K3, save_tiny
+from tests.support.plans import forecast_of
+from tests.support.ranks import load, sharded_logits
+from worker.engine.weights import quantising, shelf
+from worker.folders import cache_folder
+
+TOKENS = list(range(40, 60))
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr(shelf, "LEAST_FREE_BYTES", 0)
+
+
+@pytest.mark.parametrize(("name", "most"), [("Q8_0", 1.01), ("Q4_0", 0.93)])
+def test_the_gguf_package_reads_our_blocks_and_they_are_as_near_as_its_own(name, most):
+    torch.manual_seed(0)
+    values, kind = torch.randn(200, 32) * torch.rand(200, 1), Type[name]
+    values[0], values[1, 1:], values[2] = 0, 0, 1e-12
+    ours, theirs = (
+        torch.tensor(gguf.dequantize(data, kind)).sub(values).square().sum()
+        for data in (quantising.ENCODERS[name](values).numpy(), gguf.quantize(values.numpy(), kind))
+    )
+    assert ours <= most * theirs
+
+
+@pytest.mark.parametrize("family", ["granitemoe", "deepseek_v3", "kimi_k3", "gguf"])
+def test_narrow_weights_are_near_the_stored_ones_and_the_same_in_any_split(tmp_path, family):
+    if family == "gguf":
+        path = save_both(tmp_path, "llama", [Type.F16])
+    else:
+        path = KIMI_K3 if family == "kimi_k3" else save_tiny(tmp_path, family, intermediate_size=96)
+    exact, eight, four = (
+        sharded_logits(path, TOKENS, quantization=each) for each in ("auto", "int8", "int4")
+    )
+    errors = [((each - exact).norm(dim=1) / exact.norm(dim=1)).median() for each in (eight, four)]
+    assert 0 < errors[0] < 0.1 and errors[0] < errors[1] < 1
+    torch.testing.assert_close(
+        sharded_logits(path, TOKENS, quantization="int4", tp=3), four, atol=1e-3, rtol=0
+    )
+
+
+@pytest.mark.parametrize("name", ["int8", "int4"])
+def test_the_plan_knows_their_size(tmp_path, name):
+    folder = save_tiny(tmp_path, "granitemoe", hidden_size=256, intermediate_size=128)
+    planned = forecast_of(
+        "local", f"model={folder}", "parallel.pp=1", f"quantization={name}", "cluster.hardware=gb10"
+    )
+    held = load(folder, torch.bfloat16, quantization=name)[1].device.weight_bytes
+    assert held == pytest.approx(planned.memory.tightest.weights, rel=0.01)
+
+
+def test_the_next_start_takes_them_from_the_cache_unless_that_or_the_model_has_changed(tmp_path, monkeypatch):
+    folder, encoded = save_tiny(tmp_path / "model", "llama"), []
+    monkeypatch.setitem(
+        quantising.ENCODERS, "Q4_0", lambda blocks: encoded.append(1) or quantising.to_q4_0(blocks)
+    )
+
+    def start():
+        encoded.clear()
+        return sharded_logits(folder, TOKENS, quantization="int4").tolist(), len(encoded)
+
+    logits, count = start()
+    assert count == 21 and start() == (logits, 0)
+    [own] = (cache_folder() / "quantised").iterdir()
+    flipped, cut, *_ = sorted(own.iterdir(), key=lambda path: path.stat().st_size)
+    flipped.write_bytes(b"flip" + flipped.read_bytes()[4:])
+    cut.write_bytes(cut.read_bytes()[:-9])
+    assert start() == (logits, 2)
+
+    os.utime(own, (0, 0))
+    os.utime(next(folder.glob("*.safetensors")), (1, 1))
+    assert start() == (logits, count) and not own.exists()
+
+
+def test_a_full_disk_costs_only_the_cache(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(shelf, "LEAST_FREE_BYTES", 2**60)
+    load(save_tiny(tmp_path / "model", "llama"), torch.float32, quantization="int8")
+    assert capsys.readouterr().out.count("not kept for the next start: the disk is nearly full") == 1
+    assert not list(cache_folder().glob("quantised/*/*"))

@@ -1,0 +1,108 @@
+"""Weights that are narrowed while they load, into GGUF's blocks of 32 with one float16 scale."""
+
+import math
+import re
+from collections.abc import Sequence
+from itertools import product
+
+import torch
+from torch import Tensor
+
+from worker.engine.weights.checkpoint import Checkpoint
+from worker.engine.weights.matrix import Matrix
+from worker.engine.weights.shelf import Shelf
+
+BLOCK = 32
+FORMATS = {"int8": "Q8_0", "int4": "Q4_0"}
+BLOCK_BYTES = {"Q8_0": 34, "Q4_0": 18}
+# The stored formats that are worth narrowing to each.
+WIDER = {"Q8_0": ("plain",), "Q4_0": ("plain", "FP8", "Q8_0")}
+# Routers and mixers are small and decide much. MLA's expansion would be unpacked again.
+LEFT_ALONE = re.compile(r"(\.gate|\.router|\.router\.layer|_res_proj|\.(kv|k|v)_b_proj)$")
+# An error in the head reaches the logits undiluted.
+AT_LEAST_8_BITS = re.compile(r"(embed|embed_tokens|head)$")
+# The codes that a block's largest weight may get. Past the last, it is clipped for the others' sake.
+PEAK_CODES = (-7.0, -8.0, -8.6)
+PIECE_WEIGHTS = 2**17
+READ_WEIGHTS = 2**22
+
+
+def to_q8_0(blocks: Tensor) -> Tensor:
+    scales = (blocks.abs().amax(-1, keepdim=True) / 127).half()
+    codes = (blocks / scales).nan_to_num(0).round().clamp(-127, 127).to(torch.int8)
+    return torch.cat([scales.view(torch.uint8), codes.view(torch.uint8)], dim=-1)
+
+
+def to_q4_0(blocks: Tensor) -> Tensor:
+    """Tries a few roundings, each with the scale that fits it best, and keeps the nearest."""
+    peaks = blocks.gather(-1, blocks.abs().argmax(-1, keepdim=True))
+    relative = (blocks / peaks).nan_to_num_(0)
+    tried = torch.stack([relative * code for code in PEAK_CODES]).round_().clamp_(-8, 7)
+    overlap, energy = (
+        (tried * blocks).sum(-1, keepdim=True),
+        tried.square().sum(-1, keepdim=True).clamp_(min=1),
+    )
+    best = (overlap.square() / energy).max(0, keepdim=True).indices
+    scales = (overlap / energy).gather(0, best)[0].half()
+    low, high = (tried.gather(0, best.expand(1, *blocks.shape))[0] + 8).to(torch.uint8).chunk(2, dim=-1)
+    return torch.cat([scales.view(torch.uint8), low | high << 4], dim=-1)
+
+
+ENCODERS = {"Q8_0": to_q8_0, "Q4_0": to_q4_0}
+
+
+class Quantising(Checkpoint):
+    """Blocks lie where they would in the whole matrix, so every split computes with the same values."""
+
+    def __init__(self, source: Checkpoint, quantization: str, shelf: Shelf) -> None:
+        super().__init__(source.path, source.tensors, source.fp8_block, source.read)
+        self._source, self._format, self._shelf = source, FORMATS[quantization], shelf
+
+    def ties(self, head: str, says_the_config: bool) -> bool:
+        return self._source.ties(head, says_the_config)
+
+    def tensor(self, name: str, shape: Sequence[int], *ranges: range) -> Tensor:
+        return self._source.tensor(name, shape, *ranges)
+
+    def block_columns(self, name: str) -> int:
+        return BLOCK if self._target(name) else self._source.block_columns(name)
+
+    def matrix(self, name: str, shape: Sequence[int], *ranges: range) -> Matrix:
+        if not (target := self._target(name)) or shape[-1] % BLOCK:
+            return self._source.matrix(name, shape, *ranges)
+        *rows, columns = *ranges, *map(range, shape[len(ranges) :])
+        held = range(columns.start - columns.start % BLOCK, math.ceil(columns.stop / BLOCK) * BLOCK)
+        data = torch.empty(*map(len, rows), len(held) // BLOCK, BLOCK_BYTES[target], dtype=torch.uint8)
+        if not self._shelf.take(key := f"{name} {target} {rows} {held}", data):
+            self._encode(data, target, name, shape, [*rows, held])
+            self._shelf.put(key, data)
+        margins = (columns.start - held.start, held.stop - columns.stop)
+        return Matrix(data, target, block=(1, BLOCK), margins=margins)
+
+    def _encode(
+        self, out: Tensor, target: str, name: str, shape: Sequence[int], ranges: Sequence[range]
+    ) -> None:
+        """A stack is read expert by expert, and no more than a piece is ever in float32."""
+        *stack, rows, columns = ranges
+        step = self._source.rows_together * math.ceil(
+            READ_WEIGHTS / len(columns) / self._source.rows_together
+        )
+        for own, place in zip(out.view(-1, *out.shape[-3:]), product(*stack), strict=True):
+            for start in range(0, len(rows), step):
+                part = self._source.matrix(
+                    name,
+                    shape,
+                    *(range(at, at + 1) for at in place),
+                    rows[start : start + step],
+                    columns,
+                )
+                part = part.expert(0) if stack else part
+                for piece in torch.arange(part.shape[0]).split(max(1, PIECE_WEIGHTS // len(columns))):
+                    blocks = torch.unflatten(part.rows(piece).values(torch.float32), -1, (-1, BLOCK))
+                    own[start + piece] = ENCODERS[target](blocks)
+
+    def _target(self, name: str) -> str | None:
+        target = "Q8_0" if AT_LEAST_8_BITS.search(name) else self._format
+        return (
+            target if self._source.format_of(name) in WIDER[target] and not LEFT_ALONE.search(name) else None
+        )
