@@ -12,12 +12,11 @@ from sparkconsole.plan.step import Part
 from sparkconsole.units import number, percent
 from worker.drivers import driver_for, driver_named
 from worker.errors import InputError
-from worker.spec.gguf_model import MODEL_TYPES
 from worker.spec.model import FAMILIES
 
+# As the planner names them: Kimi K3 by its inner model_type.
+BUILTIN_FAMILIES = {*FAMILIES, "kimi_linear"}
 # A GB10 has run out of memory and frozen just above this.
-# As the planner names them: Kimi K3 by its inner model_type, and a GGUF by its architecture.
-BUILTIN_FAMILIES = {*FAMILIES, "kimi_linear", *MODEL_TYPES}
 SAFE_MEMORY_FRACTION = 0.87
 CONTEXT_STEP = 1024
 ASKED_ABOUT = ("PCIe", "link bandwidth")  # so worth naming even where they do not matter

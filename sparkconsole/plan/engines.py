@@ -39,6 +39,7 @@ class Engine:
     pads_experts_to: int = 128
     keeps_windows_whole: bool = False  # a window's layers get as much of the pool as the others
     pages_its_states: bool = False  # and windows, in pools that are sized for its most requests
+    unpacks_latent_expansion: bool = False
     pool: Literal["all that is left", "context for each request", "context"] = "all that is left"
     splits_evenly: bool = True
     overlaps_stages: bool = True
@@ -80,6 +81,7 @@ def engine_named(name: str) -> Engine:
             has_graphs=False,
             formats=("int8", "int4"),
             pages_its_states=True,
+            unpacks_latent_expansion=True,
         ),
         "llama.cpp": replace(
             plain,

@@ -142,7 +142,8 @@ def _add_layers(rank: Footprint, setup: Setup, stage: Stage, model: Model, layer
     tp = setup.split.tp
     for layer, count in layers.items():
         for matrix in layer.matrices:
-            size = count * matrix.weights * model.bits[matrix.role] / 8
+            is_unpacked = matrix.expands_latent and setup.engine.unpacks_latent_expansion
+            size = count * matrix.weights * max(model.bits[matrix.role], 16 * is_unpacked) / 8
             rank.split += size / tp
             rank.copied += size / min(tp, matrix.most_parts) - size / tp
         rank.state += count * layer.state_bytes / tp * _states_kept(setup)

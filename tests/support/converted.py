@@ -40,7 +40,7 @@ def save_both(folder, family, kinds, tensors_per_part=0, splits_latent=True, **c
     tensors = {name: each.float() for name, each in random_tensors(config).items()}
     for turn, (name, views) in enumerate(_as_converted(tensors, config, splits_latent).items()):
         values = torch.stack(views) if ".experts." in name else views[0]
-        values = values.flatten(0, -2) if name.endswith(("q_proj.weight", "k_proj.weight")) else values
+        values = values.reshape(tensors[name].shape) if re.search(r"\.[qk]_proj", name) else values
         name = names.get_name(name.replace("correction_bias", "correction.bias"), (".weight", ".bias"))
         kind = kinds[turn % len(kinds)] if values.ndim > 1 and "gate_inp" not in name else Type.F32
         kind = Type.F16 if values.shape[-1] % gguf.GGML_QUANT_SIZES[kind][0] else kind
@@ -62,12 +62,9 @@ def _as_converted(tensors, config, splits_latent):
     """Views of `tensors`, by the name of the tensor that they make up."""
     heads, converted = config["num_attention_heads"], {}
     for name, values in tensors.items():
-        if config["model_type"] in ("llama", "granitemoe") and name.endswith(
-            ("q_proj.weight", "k_proj.weight")
-        ):
-            converted[name] = [
-                values.unflatten(0, (-1, 2, config["hidden_size"] // heads // 2)).transpose(1, 2)
-            ]
+        if config["model_type"] in ("llama", "granitemoe") and re.search(r"\.[qk]_proj", name):
+            halves = values.unflatten(0, (-1, 2, config["hidden_size"] // heads // 2))
+            converted[name] = [halves.transpose(1, 2)]
         elif "kv_b_proj" in name and splits_latent:
             keys, rest = values.unflatten(0, (heads, -1)).tensor_split([config["qk_nope_head_dim"]], dim=1)
             converted |= {name.replace("kv_b", "k_b"): [keys.mT], name.replace("kv_b", "v_b"): [rest]}

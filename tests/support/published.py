@@ -73,8 +73,9 @@ class Listing(dict):
 
 
 def llama(it, config):
+    has_bias = config.get("attention_bias", False)
     for _, layer in it.decoder():
-        it.grouped_attention(layer, input_bias=config["model_type"] == "qwen2")
+        it.grouped_attention(layer, config["model_type"] == "qwen2" or has_bias, has_bias)
         it.mlp(f"{layer}.mlp", config["intermediate_size"])
 
 

@@ -103,7 +103,10 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def weight_files(folder: Path) -> list[str]:
     if (folder / INDEX).exists():
-        return sorted(set(read_json(folder / INDEX).get("weight_map", {}).values()))
+        places = read_json(folder / INDEX).get("weight_map", {})
+        if not isinstance(places, dict) or not all(isinstance(shard, str) for shard in places.values()):
+            raise InputError(f"{folder / INDEX} is damaged: its weight_map should give each tensor's file")
+        return sorted(set(places.values()))
     return ["model.safetensors"]
 
 

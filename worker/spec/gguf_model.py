@@ -56,16 +56,21 @@ def config_of(header: Header) -> dict[str, Any]:
     if architecture == "llama" and header.of_model("expert_count"):
         raise InputError("this GGUF is a Mixtral, which the built-in engine does not run", USE_LLAMA_CPP)
     check_types(header)
+    names = {tensor.name for tensor in header.tensors}
     tokens = header.metadata.get("tokenizer.ggml.tokens")
     rope = {key: header.of_model(name) for key, name in ROPE_KEYS.items()}
     if rope["rope_type"] == "none":
         rope["rope_type"] = None
-    config = {key: header.of_model(name) for key, name in KEYS.items()} | {
+    config: dict[str, Any] = {key: header.of_model(name) for key, name in KEYS.items()} | {
         "model_type": MODEL_TYPES[architecture],
         "vocab_size": header.of_model("vocab_size") or (len(tokens) if isinstance(tokens, list) else tokens),
         "norm_topk_prob": True,
+        "attention_bias": "blk.0.attn_output.bias" in names,
+        "mlp_bias": "blk.0.ffn_down.bias" in names,
         "rope_parameters": rope,
     }
+    if isinstance(drafting := header.of_model("nextn_predict_layers"), int) and config["num_hidden_layers"]:
+        config["num_hidden_layers"] -= drafting
     return config | _of_deepseek(header, rope) if architecture == "deepseek2" else config
 
 

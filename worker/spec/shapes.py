@@ -18,7 +18,7 @@ class _Frozen(BaseModel):
 
 class Rope(_Frozen):
     rope_type: Literal["default", "linear", "llama3", "yarn"] = "default"
-    rope_theta: PositiveFloat = 10_000.0
+    rope_theta: float = Field(10_000.0, gt=1)
     factor: PositiveFloat = 1.0
     low_freq_factor: PositiveFloat = 1.0
     high_freq_factor: PositiveFloat = 4.0
@@ -62,7 +62,8 @@ class ModelShape(_Frozen):
     rope: Rope = Rope()
     dtype: str = "bfloat16"
     fp8_block: tuple[PositiveInt, PositiveInt] = (128, 128)
-    layer_types: list[str] = []
+    partial_rotary_factor: Literal[1] = 1
+    layer_types: list[Literal["full_attention", "sliding_attention"]] = []
     sliding_window: NonNegativeInt = 0
 
     @property
@@ -88,10 +89,11 @@ class ModelShape(_Frozen):
         return self.sliding_window if self.layer_types[layer : layer + 1] == ["sliding_attention"] else None
 
     def context(self, wanted: int | None) -> int:
-        if wanted is not None and wanted > self.max_position_embeddings:
-            raise InputError(
-                f"context is {wanted}, but the model takes at most {self.max_position_embeddings} tokens"
-            )
+        rope, most = self.rope, self.max_position_embeddings
+        if rope.rope_type == "yarn":  # Qwen's users add it to the config, and leave the length there alone.
+            most = max(most, int(rope.factor * rope.original_max_position_embeddings))
+        if wanted is not None and wanted > most:
+            raise InputError(f"context is {wanted}, but the model takes at most {most} tokens")
         return wanted or self.max_position_embeddings
 
 
@@ -178,7 +180,7 @@ class CompressedShape(MixtureShape):
     """DeepSeek V4."""
 
     compress_ratios: list[Literal[0, 4, 128]]
-    compress_rope_theta: PositiveFloat
+    compress_rope_theta: float = Field(gt=1)
     sliding_window: PositiveInt
     q_lora_rank: PositiveInt
     qk_rope_head_dim: PositiveInt

@@ -17,6 +17,7 @@ class Matrix:
     role: Role
     weights: int
     most_parts: int = ANY  # how many ways tensor parallelism can split it; 1 is a copy on every rank
+    expands_latent: bool = False
 
 
 @dataclass(frozen=True)

@@ -27,9 +27,13 @@ def latent_attention(config: Config, has_indexer: bool) -> Layer:
     hidden, heads, rank = config.hidden_size, config.heads, config.kv_lora_rank
     entry, values = rank + config.qk_rope_head_dim, heads * config.v_head_dim
     up = (config.q_lora_rank or hidden) * heads * (config.qk_nope_head_dim + config.qk_rope_head_dim)
-    up += rank * (heads * config.qk_nope_head_dim + values)
+    expansion = Matrix("attention", rank * (heads * config.qk_nope_head_dim + values), expands_latent=True)
     out = (2 if config.mla_use_output_gate else 1) * hidden * values
-    matrices = (Matrix("attention", hidden * (config.q_lora_rank + entry), 1), Matrix("attention", up + out))
+    matrices = (
+        Matrix("attention", hidden * (config.q_lora_rank + entry), 1),
+        Matrix("attention", up + out),
+        expansion,
+    )
     cache = Cache(entry, 2 * heads * (entry + rank), chosen=config.index_topk or None)
     layer = Layer(matrices, (cache,))
     return layer + _indexer(config, every=1) if has_indexer else layer

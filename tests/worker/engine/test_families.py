@@ -4,10 +4,12 @@ import json
 import random
 from functools import cache
 
+import httpx
 import pytest
 import torch
 from safetensors.torch import load_file
 
+from tests.support.engine import running_engine
 from tests.support.families import KIMI_K3, TINY, save_tiny, transformers_logits
 from tests.support.ranks import load, ranks_of, sharded_logits
 from worker.engine.kernels import Kernels, reference
@@ -150,6 +152,44 @@ def test_routed_experts_alone_go_to_their_own_device(checkpoint, family):
     assert (
         host.weight_bytes + context.device.weight_bytes == load(folder, torch.float32)[1].device.weight_bytes
     )
+
+
+@pytest.mark.parametrize("family", ["granitemoe", "kimi_k3"])
+def test_tokens_travel_to_the_experts_and_back(checkpoint, family):
+    """The other device is torch's `meta`, which refuses to mix with the CPU as a GPU does."""
+    seen = set()
+
+    class Elsewhere(Kernels):
+        def experts(self, x, chosen, weights, held):
+            seen.update(each.device.type for each in (x, chosen, weights, held.down.parts[0].data))
+            return torch.zeros(x.shape)
+
+    with ranks_of(
+        checkpoint(family), options={"experts_device": Device(torch.device("meta"), Elsewhere())}
+    ) as ranks:
+        assert ranks.logits(TOKENS[:5]).isfinite().all()
+    assert seen == {"meta"}
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("family", [*TINY, "kimi_k3"])
+@pytest.mark.parametrize("experts", [None, "cpu"])
+def test_a_gpu_serves_the_same_tokens(checkpoint, family, experts):
+    with ranks_of(folder := checkpoint(family)) as ranks:
+        expected = ranks.greedy([TOKENS[:140]], 8)
+    body = {
+        "prompt": TOKENS[:140],
+        "max_tokens": 8,
+        "temperature": 0,
+        "ignore_eos": True,
+        "return_token_ids": True,
+    }
+    with running_engine(
+        folder, dtype="float32", device="cuda", **{"experts": experts} if experts else {}
+    ) as url:
+        assert [
+            httpx.post(f"{url}/v1/completions", json=body, timeout=60).json()["choices"][0]["token_ids"]
+        ] == expected
 
 
 @pytest.mark.parametrize("fastest_decay", [0.5, 5, 80])

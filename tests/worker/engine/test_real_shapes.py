@@ -23,6 +23,9 @@ from worker.spec.model import shape_of
 from worker.spec.sharding import shard_of
 
 K3, V4, GPT_OSS = "moonshotai/kimi-k3", "deepseek-ai/deepseek-v4-flash", "openai/gpt-oss-120b"
+R1 = "deepseek-ai/deepseek-r1"
+FP8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
+WIDTHS = {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
 TINY_K3 = json.loads((KIMI_K3 / "config.json").read_text())
 
 
@@ -32,16 +35,12 @@ def real_config(model):
     if model == GPT_OSS:
         return TINY["gpt_oss"] | sizes | {"num_local_experts": 128}
     if model == V4:
-        rest = {"num_hash_layers": 3, "qk_rope_head_dim": 64}
-        return (
-            TINY["deepseek_v4"]
-            | sizes
-            | rest
-            | {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
-        )
+        return TINY["deepseek_v4"] | sizes | FP8 | {"num_hash_layers": 3, "qk_rope_head_dim": 64}
+    if model == R1:
+        return TINY["deepseek_v3"] | sizes | FP8 | WIDTHS
     tiny, delta = TINY_K3["text_config"], sizes["linear_attn_config"]
     recurrent = [at for at in range(1, sizes["num_hidden_layers"] + 1) if at not in delta["full_attn_layers"]]
-    rest = {"num_experts": 896, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
+    rest = {"num_experts": 896, **WIDTHS}
     rest["linear_attn_config"] = tiny["linear_attn_config"] | delta | {"kda_layers": recurrent}
     return {"model_type": "kimi_k3", "text_config": tiny | sizes | rest}
 
@@ -82,6 +81,7 @@ def is_covered(shape, boxes):
                 (GPT_OSS, 3, False),
                 (GPT_OSS, 4, False),
                 (V4, 8, False),
+                (R1, 8, True),
                 (K3, 16, True),
             ]
         ),

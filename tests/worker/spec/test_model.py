@@ -3,6 +3,7 @@ import json
 import pytest
 
 from worker.errors import InputError
+from worker.spec.checkpoint import INDEX, weight_files
 from worker.spec.model import read_shape
 
 CONFIG = {
@@ -28,6 +29,21 @@ def test_older_spellings_and_omissions_are_understood(tmp_path):
     assert (shape.rope.rope_type, shape.rope.rope_theta, shape.rope.factor) == ("linear", 5e5, 2)
 
 
+def test_yarn_that_was_added_to_a_config_lengthens_the_context(tmp_path):
+    yarn = {"type": "yarn", "factor": 4, "original_max_position_embeddings": 1000}
+    shape = read(tmp_path, max_position_embeddings=1200, rope_scaling=yarn)
+    assert (shape.context(None), shape.context(4000)) == (1200, 4000)
+    with pytest.raises(InputError, match="at most 4000"):
+        shape.context(4001)
+
+
+@pytest.mark.parametrize("places", [[], None, {"a": 1}])
+def test_a_damaged_index_is_named(tmp_path, places):
+    (tmp_path / INDEX).write_text(json.dumps({"weight_map": places}))
+    with pytest.raises(InputError, match=f"{INDEX} is damaged"):
+        weight_files(tmp_path)
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
@@ -38,8 +54,17 @@ def test_older_spellings_and_omissions_are_understood(tmp_path):
         ({"hidden_act": "gelu"}, "hidden_act.*set engine to vllm"),
         ({"num_key_value_heads": 3}, "do not divide"),
         ({"use_sliding_window": True}, "no layer_types"),
-        ({"model_type": "qwen3_moe", "num_experts": 2, "num_experts_per_tok": 3}, "more experts than"),
-        ({"text_config": 3}, "lacks a valid"),
+        ({"model_type": "qwen3_moe", "num_experts": 2, "num_experts_per_tok": 3}, "more experts than it can"),
+        ({"text_config": 3}, "text_config should be an object"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"rope_theta": 1}, "rope_theta"),
+        ({"layer_types": ["full_attention", "mamba"]}, "layer_types.1"),
+        ({"layer_types": ["full_attention"]}, "lacks some layers"),
+        ({"model_type": "gpt_oss"}, "only with experts in MXFP4"),
+        (
+            {"model_type": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 1, "n_group": 4},
+            "two or more",
+        ),
         ({"rope_scaling": {"rope_type": "longrope"}}, "rope.rope_type"),
         ({"num_attention_heads": 0}, "num_attention_heads"),
         ({"vocab_size": None}, "vocab_size"),

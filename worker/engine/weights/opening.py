@@ -7,6 +7,7 @@ from worker.engine.weights.gguf import GgufCheckpoint
 from worker.engine.weights.quantising import Quantising
 from worker.engine.weights.safetensors import safetensors_in
 from worker.engine.weights.shelf import Shelf
+from worker.errors import InputError
 from worker.spec.shapes import ModelShape
 
 
@@ -15,6 +16,10 @@ def open_checkpoint(path: Path, shape: ModelShape, quantization: str = "auto") -
         stored: Checkpoint = GgufCheckpoint(path, shape.head_dim)
     else:
         stored = Checkpoint(path, safetensors_in(path), shape.fp8_block)
+    if (bias := "model.layers.0.self_attn.o_proj.bias") in stored and not shape.attention_bias:
+        raise InputError(
+            f"{stored.tensors[bias].path} has {bias}, but the model's config has no attention_bias"
+        )
     if quantization == "auto":
         return stored
     return Quantising(

@@ -16,13 +16,15 @@ from tests.support.ranks import load, ranks_of, sharded_logits
 from worker.engine.weights.blocks import DECODERS
 from worker.errors import InputError
 from worker.ports import free_port
+from worker.spec.gguf import read_header
 from worker.spec.gguf_model import READABLE_TYPES
+from worker.spec.model import shape_of_gguf
 
 TOKENS = [(7 * at * at + 3) % 250 for at in range(36)]
 MIX = [Type.Q4_K, Type.Q6_K, Type.Q8_0, Type.Q5_K, Type.Q4_0, Type.F16, Type.Q5_0]
 WIDE = {"hidden_size": 256, "num_hidden_layers": 2}
 MODELS = {
-    "llama": ("llama", {"intermediate_size": 512}),
+    "llama": ("llama", {"intermediate_size": 512, "attention_bias": True}),
     "granite": ("granitemoe", {"intermediate_size": 256}),
     "deepseek": ("deepseek_v3", {"moe_intermediate_size": 256, "qk_nope_head_dim": 32, "v_head_dim": 32}),
     "older deepseek": ("deepseek_v3", {"splits_latent": False}),
@@ -61,6 +63,12 @@ def test_a_split_file_of_mixed_types_gives_the_logits_of_its_values(tmp_path, mo
     assert "-00001-of-" in first.name
     expected = transformers_logits(tmp_path, TOKENS)
     torch.testing.assert_close(sharded_logits(first, TOKENS, **split), expected, atol=1e-3, rtol=0)
+
+
+def test_a_block_for_drafting_is_no_layer(tmp_path):
+    header = read_header(save(tmp_path, "older deepseek"))
+    header.metadata.update({"deepseek2.block_count": 62, "deepseek2.nextn_predict_layers": 1})
+    assert shape_of_gguf(header, "it").num_hidden_layers == 61
 
 
 def test_weights_stay_as_small_as_their_file(tmp_path):
@@ -113,7 +121,7 @@ def test_a_gguf_file_is_served(tmp_path):
 
 
 def test_a_truncated_or_misplaced_part_is_named(tmp_path):
-    first = save(tmp_path, "llama", tensors_per_part=8)
+    first = save(tmp_path, "llama", tensors_per_part=10)
     _, second, third = sorted(tmp_path.glob("*.gguf"))
     second.write_bytes(second.read_bytes()[:-100])
     with pytest.raises(InputError, match=f"{second.name} is damaged or incomplete"):

@@ -95,3 +95,10 @@ def test_quantised_values_without_their_scales_are_refused(tmp_path):
     )
     with pytest.raises(InputError, match=r"q_proj\.weight .* has no scales"):
         load(tmp_path)
+
+
+def test_biases_that_the_config_denies_are_not_dropped(tmp_path):
+    config = save_tiny(tmp_path, "llama", attention_bias=True) / "config.json"
+    config.write_text(config.read_text().replace('"attention_bias": true', '"attention_bias": false'))
+    with pytest.raises(InputError, match="no attention_bias"):
+        load(tmp_path)
