@@ -37,7 +37,7 @@ class Service:
         self._vocab_size = shape.vocab_size
         loaded = load(config.model, config.trust_remote_code)
         self._tokenizer = Tokenizer(loaded)
-        self._template = ChatTemplate(self._tokenizer, shape.model_type, config.tool_format)
+        self._template = ChatTemplate(self._tokenizer, shape.model_type, config)
         self._format = self._template.format
         self._end_tokens = self._tokenizer.end_tokens.union(
             self._tokenizer.tokens_of(self._format.end_markers)

@@ -14,6 +14,7 @@ from worker.engine.api.errors import RefusalError
 from worker.engine.api.schema.chat import ChatBody
 from worker.engine.api.tokenizing.loading import load
 from worker.engine.api.tokenizing.tokenizer import Tokenizer
+from worker.engine.config import EngineConfig
 
 V4_MARKERS = ["<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>", "<｜User｜>", "<｜Assistant｜>"]
 V4_MARKERS += ["<think>", "</think>", "｜DSML｜"]
@@ -168,11 +169,11 @@ def test_no_text_in_a_request_becomes_a_control_token(services, family):
 @pytest.mark.parametrize("model_type", ["kimi_k3", "deepseek_v4"])
 def test_a_checkpoints_template_comes_before_its_familys_encoder(tiny_model, tmp_path, model_type):
     folder = shutil.copytree(tiny_model, tmp_path / "model")
-    own = ChatTemplate(Tokenizer(load(folder)), model_type)
+    own = ChatTemplate(Tokenizer(load(folder)), model_type, EngineConfig(model=folder))
     assert (
         own.render(ChatBody(messages=QUESTION)) == ["user: Well?\nassistant:"]
         and own.format is FORMATS["hermes"]
     )
     (folder / "chat_template.jinja").unlink()
-    ours = ChatTemplate(Tokenizer(load(folder)), model_type)
+    ours = ChatTemplate(Tokenizer(load(folder)), model_type, EngineConfig(model=folder))
     assert ours.format is FORMATS[model_type] and "think" in "".join(ours.render(ChatBody(messages=QUESTION)))

@@ -4,7 +4,7 @@ import inspect
 from contextlib import suppress
 from typing import Any
 
-from worker.engine.api.chat.encoders import ENCODERS
+from worker.engine.api.chat.encoders import encoder_of
 from worker.engine.api.chat.formats import FORMATS
 from worker.engine.api.chat.formats.base import ChatFormat
 from worker.engine.api.chat.history import calls_of, declared, in_call_order, offered, wants_thoughts
@@ -13,6 +13,7 @@ from worker.engine.api.chat.reasoning import thoughts_of
 from worker.engine.api.errors import Json, RefusalError, bad_field
 from worker.engine.api.schema.chat import ChatBody, ChatMessage, Function
 from worker.engine.api.tokenizing.tokenizer import Control, Prompt, Tokenizer
+from worker.engine.config import EngineConfig
 from worker.errors import InputError
 
 INSTRUCTION = """You can call these tools:
@@ -24,7 +25,8 @@ If no tool is needed, just answer."""
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Tokenizer, model_type: str, tool_format: str = "auto") -> None:
+    def __init__(self, tokenizer: Tokenizer, model_type: str, config: EngineConfig) -> None:
+        tool_format = config.tool_format
         if tool_format != "auto" and tool_format not in FORMATS:
             raise InputError(f"--tool-format is {tool_format!r}, but should be auto, {', '.join(FORMATS)}")
         self._inner = tokenizer.inner
@@ -34,7 +36,9 @@ class ChatTemplate:
         templates = self._inner.chat_template or ""
         source = "\n".join(templates.values()) if isinstance(templates, dict) else templates
         family = model_type if tool_format == "auto" else tool_format
-        self._encoder = None if source else ENCODERS.get(family)
+        self._encoder = (
+            None if source else encoder_of(family, config.model, tokenizer, config.trust_remote_code)
+        )
         chosen = FORMATS.get(family if self._encoder else tool_format)
         own = chosen or next((each for each in FORMATS.values() if each.is_in(source)), None)
         self.format: ChatFormat = own or FORMATS["hermes"]

@@ -23,6 +23,7 @@ class Tokenizer:
         self.longest_token = max(map(len, self.inner.get_vocab()))
         added = self.inner.added_tokens_decoder
         self._added: dict[int, str] = {token: each.content for token, each in added.items()}
+        self.markers = frozenset(self._added.values())
         self._special = frozenset(token for token, each in added.items() if each.special)
         self._codec = _OwnCode(self.inner) if loaded.is_own_code else _Backend(self.inner.backend_tokenizer)
         self.has_byte_fallback = self._codec.has_byte_fallback

@@ -1,13 +1,68 @@
 """Prompts for the families that publish Python in place of a chat template."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from types import ModuleType
 
-from worker.engine.api.chat.encoders import deepseek_v4, kimi_k3
-from worker.engine.api.schema.chat import ChatBody
-from worker.engine.api.tokenizing.tokenizer import Prompt
+from worker.engine import report
+from worker.engine.api.chat.encoders import deepseek_v4, deepseek_v4_published, kimi_k3, kimi_k3_published
+from worker.engine.api.chat.encoders.published import import_file
+from worker.engine.api.errors import RefusalError, bad_field
+from worker.engine.api.schema.chat import ChatBody, ChatMessage
+from worker.engine.api.tokenizing.tokenizer import Prompt, Tokenizer
+from worker.errors import InputError
+
+Encoder = Callable[[ChatBody], Prompt]
+
+
+@dataclass(frozen=True)
+class Family:
+    ours: Encoder
+    file: str  # the publisher's encoder, in the checkpoint
+    adapt: Callable[[ModuleType, Tokenizer], Encoder]
+
 
 # By `model_type`, which is also the name of the family's format.
-ENCODERS: dict[str, Callable[[ChatBody], Prompt]] = {
-    "deepseek_v4": deepseek_v4.encode,
-    "kimi_k3": kimi_k3.encode,
+FAMILIES = {
+    "deepseek_v4": Family(deepseek_v4.encode, "encoding/encoding_dsv4.py", deepseek_v4_published.adapt),
+    "kimi_k3": Family(kimi_k3.encode, "encoding_k3.py", kimi_k3_published.adapt),
 }
+
+
+def encoder_of(name: str, model: Path, tokenizer: Tokenizer, trust_remote_code: bool) -> Encoder | None:
+    if not (family := FAMILIES.get(name)):
+        return None
+    path = model / family.file
+    if trust_remote_code and path.is_file():
+        return _published(family, path, tokenizer)
+    lack = "" if path.is_file() else f", from {family.file}, which this copy of the model lacks"
+    report.say(
+        report.NOTICE,
+        "the instructions on effort, tools and schemas in chat prompts are in sparkconsole's wording, "
+        f"which the model was not trained on; trust_remote_code = true gives the publisher's{lack}",
+    )
+    return family.ours
+
+
+def _published(family: Family, path: Path, tokenizer: Tokenizer) -> Encoder:
+    """Tried at once, so that an encoder with another signature stops the start and not every chat."""
+    try:
+        encode = family.adapt(import_file(path), tokenizer)
+        encode(ChatBody(messages=[ChatMessage(role="user", content="Well?")]))
+    except Exception as error:
+        raise InputError(
+            f"cannot write a prompt with {path}: {type(error).__name__}: {error}",
+            "set trust_remote_code = false to use the engine's own encoder",
+        ) from error
+    return partial(_refusing_failures, encode)
+
+
+def _refusing_failures(encode: Encoder, body: ChatBody) -> Prompt:
+    try:
+        return encode(body)
+    except RefusalError:
+        raise
+    except Exception as error:  # The publisher's code may fail in any way.
+        raise bad_field("messages", f"the model's chat encoder refused them: {error!a:.500}") from error

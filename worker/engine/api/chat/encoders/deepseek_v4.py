@@ -19,7 +19,7 @@ BEGIN, END = Control("<｜begin▁of▁sentence｜>"), Control("<｜end▁of▁s
 USER, ASSISTANT = Control("<｜User｜>"), Control("<｜Assistant｜>")
 THINK, THINK_END = Control("<think>"), Control("</think>")
 
-_SYSTEM_ROLES = ("system", "developer")
+SYSTEM_ROLES = ("system", "developer")
 _EFFORTS = {
     "medium": "",
     "high": "Reasoning Effort: high. Think the problem through before you answer.\n\n",
@@ -30,7 +30,7 @@ _EXAMPLE = [("$TOOL_NAME", {"$STRING_PARAMETER": "$TEXT", "$OTHER_PARAMETER": [1
 
 def encode(body: ChatBody) -> Prompt:
     thinks, unfinished = wants_thoughts(body) is not False, continued(body)
-    messages = [each for each in in_call_order(body.messages) if each.role not in _SYSTEM_ROLES]
+    messages = [each for each in in_call_order(body.messages) if each.role not in SYSTEM_ROLES]
     # Earlier thoughts are dropped, unless there are tools: the model then builds on them from call to call.
     asked_at = max((at for at, each in enumerate(messages) if each.role != "assistant"), default=-1)
     kept_from = 0 if body.callable else asked_at
@@ -49,8 +49,12 @@ def encode(body: ChatBody) -> Prompt:
     return _joined(prompt)
 
 
+def system_text(body: ChatBody) -> str:
+    return "\n\n".join(each.content for each in body.messages if each.role in SYSTEM_ROLES)
+
+
 def _system(body: ChatBody) -> Prompt:
-    prompt = ["\n\n".join(each.content for each in body.messages if each.role in _SYSTEM_ROLES)]
+    prompt = [system_text(body)]
     if tools := offered(body):
         prompt += [
             "\n\n## Tools\n\nTo call tools, write a block like this, with one invoke for each call:\n\n",

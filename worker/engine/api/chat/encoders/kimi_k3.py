@@ -23,7 +23,7 @@ def encode(body: ChatBody) -> Prompt:
     if tools := offered(body):
         prompt += _setting("tool-declare", f"# Tools\nEach tool has its JSON Schema.\n\n{_fenced(tools)}")
     if thinks:
-        prompt += _setting("thinking-effort", f"Think as much as `thinking_effort={_effort(body)}` asks.")
+        prompt += _setting("thinking-effort", f"Think as much as `thinking_effort={effort_of(body)}` asks.")
     index = 0
     for message in in_call_order(body.messages[:-1] if unfinished else body.messages):
         if message.role == "tool":
@@ -38,14 +38,18 @@ def encode(body: ChatBody) -> Prompt:
             prompt += _message([message.content], **_speaker(message))
     prompt += _demands(body)
     if unfinished:
-        prompt += [*opening("message", **_speaker(unfinished)), *_thoughts(unfinished, thinks)]
-        prompt += [*opening("response"), unfinished.content]
+        prompt += left_open(unfinished, thinks)
     elif body.add_generation_prompt:
         prompt += [*opening("message", role="assistant"), *opening("think" if thinks else "response")]
     return prompt
 
 
-def _effort(body: ChatBody) -> str:
+def left_open(message: ChatMessage, thinks: bool) -> Prompt:
+    start = [*opening("message", **_speaker(message)), *_thoughts(message, thinks)]
+    return [*start, *opening("response"), message.content]
+
+
+def effort_of(body: ChatBody) -> str:
     effort = body.chat_template_kwargs.get("thinking_effort") or nearest_effort(body, EFFORTS) or "max"
     if effort not in [*EFFORTS]:
         raise bad_field("chat_template_kwargs", f"thinking_effort should be one of {', '.join(EFFORTS)}")
