@@ -25,6 +25,7 @@ from worker.store.job import Assignment
 SECRET = new_secret()
 PINNED = f"{REPO}@{COMMIT}"
 DOWN = struct.pack("<IQQ", 2, 128, 64)  # the axes in a header, which the type follows
+TOKENIZER = b"tokenizer.ggml.model" + struct.pack("<IQ", 8, 5)
 FOLDER = "models--acme--tiny"
 
 
@@ -239,6 +240,38 @@ async def test_no_weights_are_fetched_if_another_node_could_not_hold_them(tmp_pa
 
 
 @pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        (
+            "tokenizer_config.json",
+            {"auto_map": {"AutoTokenizer": ["own.Own", None]}},
+            "trust_remote_code = true",
+        ),
+        pytest.param("hf_quant_config.json", {}, "ModelOpt.*vllm or sglang", marks=pytest.mark.full),
+    ],
+)
+async def test_a_model_is_refused_from_its_small_files(tmp_path, tiny_model, name, content, message):
+    (shutil.copytree(tiny_model, tmp_path / "model") / name).write_text(json.dumps(content))
+    with running_hub(tmp_path / "model") as hub, pytest.raises(InputError, match=message):
+        await do(tmp_path / "cache", "download", REPO, env={"HF_ENDPOINT": hub.url})
+    assert not any(name.endswith(".safetensors") for name in hub.downloads)
+
+
+@pytest.mark.full
+async def test_chat_encoders_are_downloaded_and_copied_with_the_model(tmp_path, tiny_model):
+    model = shutil.copytree(tiny_model, tmp_path / "model")
+    (model / "encoding").mkdir()
+    names = ["encoding_k3.py", "encoding/encoding_dsv4.py"]
+    for name in names:
+        (model / name).write_text(name)
+    with running_hub(model) as hub:
+        await do(tmp_path / "a", "download", REPO, env={"HF_ENDPOINT": hub.url})
+    async with sharing(tmp_path / "a") as source:
+        await do(tmp_path / "b", "share", upstream=source)
+    assert [(snapshot(tmp_path / "b") / name).read_text() for name in names] == names
+
+
+@pytest.mark.parametrize(
     ("change", "message"),
     [
         (lambda data: data.replace(b"llama", b"mamba"), "architecture is 'mamba'.*set engine to llama.cpp"),
@@ -247,6 +280,11 @@ async def test_no_weights_are_fetched_if_another_node_could_not_hold_them(tmp_pa
                 b"blk.3.ffn_down.weight" + DOWN + b"\1", b"blk.3.ffn_down.weight" + DOWN + b"\x10"
             ),
             "is IQ2_XXS.*Q4_K_M",
+        ),
+        pytest.param(
+            lambda data: data.replace(TOKENIZER + b"llama", TOKENIZER + b"novel"),
+            "tokenizer is 'novel'.*set engine to llama.cpp",
+            marks=pytest.mark.full,
         ),
     ],
 )

@@ -18,6 +18,7 @@ from worker.spec.layout import Layout
 from worker.spec.model import read_shape, shape_of_gguf
 from worker.spec.shapes import MixtureShape, ModelShape
 from worker.spec.sharding import check_split, describe_ranks
+from worker.spec.tokenizer import check_gguf_tokenizer, check_tokenizer
 from worker.store.cache import without_revision
 
 MAX_REQUESTS = 16
@@ -77,9 +78,18 @@ class Builtin(Driver):
 
     def check_model(self, layout: Layout, path: Path) -> None:
         _check_shape(layout, read_shape(path))
+        if (path / "hf_quant_config.json").exists():
+            raise InputError(
+                "this model is quantised with ModelOpt (it has hf_quant_config.json), "
+                "which the built-in engine does not load",
+                "set engine to vllm or sglang",
+            )
+        check_tokenizer(path, layout.trust_remote_code)
 
     def check_gguf(self, layout: Layout, headers: Iterator[Header]) -> None:
-        _check_shape(layout, shape_of_gguf(next(headers), layout.model))
+        first = next(headers)
+        _check_shape(layout, shape_of_gguf(first, layout.model))
+        check_gguf_tokenizer(first.metadata)
         for header in headers:
             check_types(header)
 

@@ -75,6 +75,7 @@ def _fetch_small_files(
     for name, size in sizes.items():
         if name.endswith(SMALL_FILES) and ("/" not in name or size < LARGEST_NESTED_BYTES):
             hf_hub_download(model.repo, name, revision=snapshot.name)
+    check(checkpoint)  # The tokenizer's settings and the quantisation's are here only now.
     return checkpoint
 
 

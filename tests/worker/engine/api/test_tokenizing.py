@@ -1,5 +1,6 @@
 """Tokenizers from GGUF metadata, from tiktoken ranks and from a checkpoint's own code."""
 
+import codecs
 import json
 import random
 import shutil
@@ -11,9 +12,11 @@ from transformers import AutoTokenizer
 
 from tests.support.models import byte_tokenizer
 from tests.support.vocabularies import gguf_metadata, save_kimi_tokenizer, write_metadata
+from worker.engine.api.tokenizing.gguf import _PRE_TOKENIZERS
 from worker.engine.api.tokenizing.loading import load
 from worker.engine.api.tokenizing.tokenizer import Control, Tokenizer
 from worker.errors import InputError
+from worker.spec.tokenizer import PRE_TOKENIZERS, check_tokenizer
 
 BITS = [*"ab AB'sS \n\t\r.,/=129é中あ😀٣", "   ", "'LL", " the", "HTTPServer", "<|im_end|>", "<s>"]
 TEXTS = ["".join(random.Random(seed).choices(BITS, k=20)) for seed in range(200)]
@@ -75,6 +78,10 @@ def test_each_pre_tokenizer_cuts_in_its_own_places(small_gguf, pre, expected):
     assert "|".join(pieces(Tokenizer(load(small_gguf(pre))), SAMPLE)) == expected
 
 
+def test_the_pre_tokenizers_that_pass_the_check_are_those_with_a_pattern():
+    assert set(PRE_TOKENIZERS) == set(_PRE_TOKENIZERS)
+
+
 def test_a_gguf_file_says_how_a_text_starts_and_ends_and_how_to_sample(small_gguf):
     settings = {"tokenizer.ggml.add_bos_token": True, "general.sampling.temp": 0.5}
     loaded = load(small_gguf("qwen2", **settings))
@@ -88,11 +95,11 @@ def test_a_gguf_file_says_how_a_text_starts_and_ends_and_how_to_sample(small_ggu
     ("key", "complaint"),
     [
         ("pre", r"pre-tokenizer is 'novel'.*qwen2.*llama\.cpp"),
-        ("model", "its tokenizer is 'novel'.*gpt2, llama"),
+        ("model", "'s tokenizer is 'novel'.*gpt2, llama"),
     ],
 )
 def test_an_unknown_kind_of_tokenizer_is_named(small_gguf, key, complaint):
-    with pytest.raises(InputError, match=rf"small\.gguf: .*{complaint}"):
+    with pytest.raises(InputError, match=complaint):
         load(small_gguf("qwen2", **{f"tokenizer.ggml.{key}": "novel"}))
 
 
@@ -119,6 +126,25 @@ def test_sentencepiece_tokenizes_as_llama_cpp_does(tmp_path):
     assert tokenizer.decode(tokenizer.encode(" a 😀", False)) == " a 😀"
 
 
+@pytest.mark.parametrize("is_kimi", [False, True])
+def test_files_saved_on_windows_read_like_clean_ones_and_stay_as_they_are(tmp_path, is_kimi):
+    if is_kimi:
+        save_kimi_tokenizer(tmp_path)
+    else:
+        byte_tokenizer().save_pretrained(tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "kimi_k3" if is_kimi else "llama"}))
+    (tmp_path / "generation_config.json").write_text('{\n"eos_token_id": 7,\n"top_k": 3}')
+    (tmp_path / "chat_template.jinja").write_text("é:\n{{ messages[0].content }}", "utf-8")
+    for path in tmp_path.glob("*.j*"):
+        path.write_bytes(codecs.BOM_UTF8 + path.read_bytes().replace(b"\n", b"\r\n"))
+    saved = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    loaded = load(tmp_path)
+    text = loaded.tokenizer.apply_chat_template([{"role": "user", "content": "Hi"}], tokenize=False)
+    assert text == "é:\nHi" and len(Tokenizer(loaded).encode(text)) == 6
+    assert 7 in loaded.end_tokens and len(loaded.end_tokens) == 2 and loaded.sampling["top_k"] == 3
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == saved
+
+
 def with_own_code(folder, module, source=""):
     """Returns the file that appears if the code runs."""
     (folder / f"{module}.py").write_text(f"open({str(folder / 'ran')!r}, 'w').close()\n{source}")
@@ -135,6 +161,15 @@ def test_kimis_ranks_load_without_its_code(tmp_path, is_trusted):
     assert "|".join(pieces(tokenizer, "abcb aB1234a中<|sep|>")) == "abc|b| |a|B|123|4|a|中|<|sep|>"
     assert tokenizer.encode_prompt([Control("<|open|>"), "<|open|>"]) == [268, *b"<|open|>"]
     assert tokenizer.end_tokens == {266, 267} and len(tokenizer.inner) == 265 + 256 and not marker.exists()
+
+
+def test_kimis_settings_pass_the_check_before_its_ranks_have_come(tmp_path):
+    (save_kimi_tokenizer(tmp_path) / "tiktoken.model").unlink()
+    (tmp_path / "config.json").write_text('{"model_type": "kimi_k3"}')
+    check_tokenizer(tmp_path, trust_remote_code=False)
+    (tmp_path / "tokenizer.json").touch()
+    with pytest.raises(InputError, match="trust_remote_code"):
+        check_tokenizer(tmp_path, trust_remote_code=False)
 
 
 def test_ranks_that_are_cut_short_are_refused(tmp_path):

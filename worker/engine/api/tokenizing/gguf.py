@@ -6,6 +6,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pro
 from transformers import PreTrainedTokenizerFast
 
 from worker.engine.api.tokenizing.bpe import CONTRACTION, SPACES, byte_level, cased_words, merges_into
+from worker.spec.tokenizer import check_gguf_tokenizer
 
 Fields = dict[str, Any]
 
@@ -39,15 +40,14 @@ def load_gguf(metadata: Fields) -> tuple[PreTrainedTokenizerFast, set[int]]:
     fields = _under("tokenizer.ggml.", metadata)
     if not (tokens := fields.get("tokens")):
         raise ValueError("it has no vocabulary; of a split model, name the first part")
+    check_gguf_tokenizer(metadata)
     fields = {"token_type": [_NORMAL] * len(tokens), **fields}
     if fields.get("model") == "llama":
         fields = {"bos_token_id": 1, "eos_token_id": 2, "add_bos_token": True, **fields}
         backend = _sentencepiece(fields)
-    elif fields.get("model") == "gpt2":
+    else:
         fields = {"add_bos_token": fields.get("pre") in _LLAMA3_NAMES, **fields}
         backend = _byte_pairs(fields)
-    else:
-        raise _unknown("tokenizer", fields.get("model"), ["gpt2", "llama"])
     added = [
         AddedToken(token, special=kind != _USER_DEFINED, normalized=False)
         for token, kind in zip(tokens, fields["token_type"], strict=True)
@@ -81,8 +81,7 @@ def sampling_of(metadata: Fields) -> Fields:
 
 
 def _byte_pairs(fields: Fields) -> Tokenizer:
-    if (name := fields.get("pre")) not in _PRE_TOKENIZERS:
-        raise _unknown("pre-tokenizer", name, sorted(_PRE_TOKENIZERS))
+    name = fields["pre"]
     merges = [tuple(merge.split(" ")) for merge in fields.get("merges", [])]
     model = models.BPE(_ids(fields), merges, ignore_merges=name in (*_LLAMA3_NAMES, "gpt-4o"))
     tokenizer = byte_level(model, _PRE_TOKENIZERS[name])
@@ -120,9 +119,3 @@ def _ids(fields: Fields) -> dict[str, int]:
 
 def _under(prefix: str, metadata: Fields) -> Fields:
     return {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)}
-
-
-def _unknown(part: str, name: object, known: list[str]) -> ValueError:
-    return ValueError(
-        f'its {part} is {name!r}, and the built-in engine knows {", ".join(known)}; use engine = "llama.cpp"'
-    )

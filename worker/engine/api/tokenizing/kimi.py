@@ -9,8 +9,8 @@ from transformers import PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from worker.engine.api.tokenizing.bpe import SPACES, byte_level, cased_words, merges_into
+from worker.spec.tokenizer import RANKS_FILE
 
-RANKS_FILE = "tiktoken.model"
 _RESERVED_TOKENS = 256
 _PATTERN = "|".join(
     [r"\p{Han}+", cased_words(r"&&[^\p{Han}]"), r"\p{N}{1,3}", r" ?[^\s\p{L}\p{N}]+[\r\n]*", SPACES]

@@ -7,11 +7,12 @@ from typing import Any
 import transformers
 
 from worker.engine.api.errors import Json
+from worker.engine.api.tokenizing.clean_folder import in_plain_utf8
 from worker.engine.api.tokenizing.gguf import load_gguf, sampling_of
-from worker.engine.api.tokenizing.kimi import RANKS_FILE, load_kimi
+from worker.engine.api.tokenizing.kimi import load_kimi
 from worker.errors import InputError
-from worker.spec.checkpoint import read_json
 from worker.spec.gguf import read_header
+from worker.spec.tokenizer import check_tokenizer, needs_own_code, read_settings, uses_kimis_ranks
 
 
 @dataclass(frozen=True)
@@ -39,31 +40,19 @@ def _from_gguf(path: Path) -> Loaded:
 
 def _from_folder(folder: Path, trust_remote_code: bool) -> Loaded:
     config, generation, settings = (
-        read_json(path) if (path := folder / f"{kind}config.json").exists() else {}
-        for kind in ("", "generation_", "tokenizer_")
+        read_settings(folder / f"{kind}config.json") for kind in ("", "generation_", "tokenizer_")
     )
-    is_kimi = config.get("model_type") == "kimi_k3" and (folder / RANKS_FILE).exists()
-    is_own_code = not is_kimi and _needs_own_code(settings)
-    if is_own_code and not trust_remote_code:
-        raise InputError(
-            f"the tokenizer in {folder} is the checkpoint's own Python; "
-            "if you trust that code, set trust_remote_code = true in the layout"
+    check_tokenizer(folder, trust_remote_code)
+    is_own_code = needs_own_code(folder)
+    with in_plain_utf8(folder) as clean:
+        tokenizer = (
+            load_kimi(clean, settings)
+            if uses_kimis_ranks(folder)
+            else transformers.AutoTokenizer.from_pretrained(
+                clean, local_files_only=True, trust_remote_code=is_own_code
+            )
         )
-    tokenizer = (
-        load_kimi(folder, settings)
-        if is_kimi
-        else transformers.AutoTokenizer.from_pretrained(
-            folder, local_files_only=True, trust_remote_code=is_own_code
-        )
-    )
     ends = [each.get("eos_token_id") for each in (config, config.get("text_config") or {}, generation)]
     lists = (ids if isinstance(ids, list) else [ids] for ids in (*ends, tokenizer.eos_token_id))
-    end_tokens = frozenset(token for ids in lists for token in ids if token is not None)
+    end_tokens = frozenset(int(token) for ids in lists for token in ids if token is not None)
     return Loaded(tokenizer, end_tokens, generation, is_own_code)
-
-
-def _needs_own_code(settings: Json) -> bool:
-    """Asked here, since transformers would quietly put a tokenizer of its own in that one's place."""
-    classes = settings.get("auto_map") or {}
-    has_own = isinstance(classes, list) or "AutoTokenizer" in classes
-    return has_own and not hasattr(transformers, settings.get("tokenizer_class") or "")

@@ -1,0 +1,62 @@
+"""Which tokenizers the built-in engine can load, told without loading them. Standard library only."""
+
+from pathlib import Path
+from typing import Any
+
+from worker.errors import InputError
+from worker.spec.checkpoint import read_json
+
+RANKS_FILE = "tiktoken.model"
+GGUF_TOKENIZERS = ("gpt2", "llama")
+PRE_TOKENIZERS = (
+    "deepseek-r1-qwen", "deepseek-v3", "gpt-2", "gpt-4o", "llama-bpe", "llama-v3", "llama3", "qwen2",
+    "refact", "smollm", "starcoder",
+)  # fmt: skip
+# transformers has these, so a checkpoint's own copy of one need not run.
+_LIBRARY_CLASSES = (
+    "CodeLlamaTokenizer", "GPT2Tokenizer", "GPTNeoXTokenizer", "LlamaTokenizer", "PreTrainedTokenizer",
+    "Qwen2Tokenizer", "TokenizersBackend",
+)  # fmt: skip
+
+
+def check_gguf_tokenizer(metadata: dict[str, Any]) -> None:
+    kind = metadata.get("tokenizer.ggml.model")
+    _require("tokenizer", kind, GGUF_TOKENIZERS)
+    if kind == "gpt2":
+        _require("pre-tokenizer", metadata.get("tokenizer.ggml.pre"), PRE_TOKENIZERS)
+
+
+def check_tokenizer(folder: Path, trust_remote_code: bool) -> None:
+    """Passes a folder whose small files are still to come."""
+    if needs_own_code(folder) and not trust_remote_code:
+        raise InputError(
+            "this model's tokenizer is the checkpoint's own Python",
+            "if you trust that code, set trust_remote_code = true in the layout",
+        )
+
+
+def needs_own_code(folder: Path) -> bool:
+    """Asked here, since transformers would quietly put a tokenizer of its own in that one's place."""
+    settings = read_settings(folder / "tokenizer_config.json")
+    classes = settings.get("auto_map")
+    has_own = "AutoTokenizer" in classes if isinstance(classes, dict) else bool(classes)
+    is_in_library = str(settings.get("tokenizer_class")).removesuffix("Fast") in _LIBRARY_CLASSES
+    return has_own and not is_in_library and not uses_kimis_ranks(folder)
+
+
+def uses_kimis_ranks(folder: Path) -> bool:
+    """Also while they are still to come, so that a download that was cut short can go on."""
+    is_converted = (folder / "tokenizer.json").exists() and not (folder / RANKS_FILE).exists()
+    return read_settings(folder / "config.json").get("model_type") == "kimi_k3" and not is_converted
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}
+
+
+def _require(part: str, name: object, known: tuple[str, ...]) -> None:
+    if name not in known:
+        raise InputError(
+            f"this model's {part} is {name!r:.100}, and the built-in engine knows {', '.join(known)}",
+            "set engine to llama.cpp",
+        )
