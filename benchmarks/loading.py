@@ -23,7 +23,8 @@ WIDE = {"hidden_size": 1024, "vocab_size": 32_000, "intermediate_size": 1024, "m
 FP8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
 # Zeros in the published formats, at about a gigabyte each.
 MADE = {
-    "gpt_oss": WIDE | {"num_hidden_layers": 18, "num_local_experts": 32},
+    "gpt_oss": WIDE
+    | {"num_hidden_layers": 18, "num_local_experts": 32, "layer_types": ["full_attention"] * 18},
     "deepseek_v3": WIDE | FP8 | {"num_hidden_layers": 12, "n_routed_experts": 32},
     "deepseek_v4": WIDE
     | FP8

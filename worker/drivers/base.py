@@ -146,7 +146,7 @@ class Driver(ABC):
             )
 
     def check_model(self, layout: Layout, path: Path) -> None:  # noqa: B027
-        """Refuses a model from its `config.json`, before its weights are fetched."""
+        """Refuses a model from its small files, before its weights are fetched."""
 
     def check_gguf(self, layout: Layout, headers: Iterator[Header]) -> None:  # noqa: B027
         """Likewise from the headers of a GGUF model's parts, which are fetched as they are asked for."""
