@@ -19,7 +19,9 @@ RANK_DEFAULTS = {"GOMP_SPINCOUNT": "5000", "KMP_BLOCKTIME": "1"}
 
 async def run_node(config: EngineConfig) -> int:
     os.environ.setdefault(SECRET_VARIABLE, new_secret())
-    board = Board.new(config.local_ranks if config.shared_memory else range(0))
+    board = Board.new(
+        config.local_ranks if config.shared_memory else range(0), config.steps_in_flight or config.pp
+    )
     ranks = {rank: await _start_rank(config, rank, board) for rank in config.local_ranks}
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):

@@ -18,7 +18,7 @@ RANKS = range(4, 8)
 
 @pytest.fixture
 def board():
-    yield (made := Board.new(RANKS))
+    yield (made := Board.new(RANKS, steps_in_flight=3))
     for descriptor in made.descriptors:
         os.close(descriptor)
 
@@ -29,7 +29,7 @@ def test_ranks_of_unequal_pace_get_every_sum_and_part_right(board, may_spin):
     rounds = [torch.randn(4, 2, rows, 7) for rows in random.Random(0).choices([1, 2, 300], k=25)]
 
     def run(index):
-        group, pace = BoardGroup(board, RANKS, RANKS[index], 3, may_spin), random.Random(index)
+        group, pace = BoardGroup(board, RANKS, RANKS[index], may_spin), random.Random(index)
         own = share(7, 4, index)
         for parts in rounds:
             time.sleep(pace.choice([0, 0, 0.002]))
@@ -42,8 +42,8 @@ def test_ranks_of_unequal_pace_get_every_sum_and_part_right(board, may_spin):
 
 
 def test_steps_in_flight_wait_in_a_chute_and_leave_in_order(board):
-    sender, receiver = (Chute(board, 5, range(2, 5)) for _ in range(2))
-    steps = [[b"plan %d" % at, os.urandom(2**at)] for at in range(20, 0, -1)]
+    sender, receiver = (Chute(board.for_steps[5]) for _ in range(2))
+    steps = [[b"plan %d" % at, b"", os.urandom(2**at)] for at in range(20, 0, -1)]
     for frames in steps[:2]:
         sender.send_multipart(frames)
     for expected, later in zip(steps, steps[2:], strict=False):

@@ -1,20 +1,20 @@
 """Memory that one node's ranks share, and bells for each. They have no name, so nothing else opens them.
 
-The node's process makes them, and its ranks inherit them. A file in memory is sparse: each use has a region
-of its own, far from the next, and costs only what it has written.
+The node's process makes them, and its ranks inherit them.
 """
 
 import os
 import tempfile
 import time
+from array import array
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import accumulate, cycle
 from select import POLLIN, poll
 
 from pydantic import BaseModel
 
 BOARD_VARIABLE = "SPARKCONSOLE_BOARD"
-REGION_BYTES = 2**34
 
 
 class Bell(BaseModel):
@@ -42,20 +42,56 @@ class Bell(BaseModel):
                 sleeper.poll()
 
 
-class Board(BaseModel):
-    memory: int
-    stage_bells: dict[int, Bell]  # by rank
-    step_bells: dict[int, Bell]
+class Region(BaseModel):
+    """A file in memory, which grows with what is written."""
+
+    descriptor: int
 
     @classmethod
-    def new(cls, ranks: range) -> "Board":
+    def new(cls) -> "Region":
         if hasattr(os, "memfd_create"):
-            memory = os.memfd_create("sparkconsole")
-        else:
-            with tempfile.TemporaryFile() as file:
-                memory = os.dup(file.fileno())
-        stage_bells, step_bells = ({rank: Bell.new() for rank in ranks} for _ in range(2))
-        return cls(memory=memory, stage_bells=stage_bells, step_bells=step_bells)
+            return cls(descriptor=os.memfd_create("sparkconsole"))
+        with tempfile.TemporaryFile() as file:
+            return cls(descriptor=os.dup(file.fileno()))
+
+    def write(self, offset: int, content: bytes | memoryview) -> None:
+        rest = memoryview(content)
+        while rest:
+            count = os.pwrite(self.descriptor, rest, offset)
+            rest, offset = rest[count:], offset + count
+
+    def read(self, offset: int, size: int) -> bytearray:
+        rest = memoryview(content := bytearray(size))
+        while rest:
+            count = os.preadv(self.descriptor, [rest], offset)
+            assert count, "nothing was written there"
+            rest, offset = rest[count:], offset + count
+        return content
+
+
+class Channel(BaseModel):
+    """Its regions are used in turn."""
+
+    bell: Bell
+    regions: list[Region]
+
+    @classmethod
+    def new(cls, num_regions: int) -> "Channel":
+        return cls(bell=Bell.new(), regions=[Region.new() for _ in range(num_regions)])
+
+
+class Board(BaseModel):
+    # By rank. A stage's ranks all post in the regions of its first.
+    for_parts: dict[int, Channel]
+    for_steps: dict[int, Channel]
+
+    @classmethod
+    def new(cls, ranks: range, steps_in_flight: int) -> "Board":
+        """Parts need two regions, since a rank may post its next while another still reads the last."""
+        return cls(
+            for_parts={rank: Channel.new(2) for rank in ranks},
+            for_steps={rank: Channel.new(steps_in_flight) for rank in ranks},
+        )
 
     @classmethod
     def inherited(cls) -> "Board":
@@ -63,50 +99,30 @@ class Board(BaseModel):
 
     @property
     def descriptors(self) -> list[int]:
-        bells = [*self.stage_bells.values(), *self.step_bells.values()]
-        return [self.memory, *(end for bell in bells for end in (bell.listening, bell.ringing))]
+        channels = [*self.for_parts.values(), *self.for_steps.values()]
+        ends = [end for each in channels for end in (each.bell.listening, each.bell.ringing)]
+        return ends + [region.descriptor for each in channels for region in each.regions]
 
     def reaches(self, ranks: Sequence[int]) -> bool:
-        return all(rank in self.step_bells for rank in ranks)
-
-    def write(self, region: int, offset: int, content: bytes | memoryview) -> None:
-        rest = memoryview(content)
-        while rest:
-            count = os.pwrite(self.memory, rest, region * REGION_BYTES + offset)
-            rest, offset = rest[count:], offset + count
-
-    def read(self, region: int, offset: int, size: int) -> bytearray:
-        rest = memoryview(content := bytearray(size))
-        while rest:
-            count = os.preadv(self.memory, [rest], region * REGION_BYTES + offset)
-            assert count, "nothing was written there"
-            rest, offset = rest[count:], offset + count
-        return content
+        return all(rank in self.for_steps for rank in ranks)
 
 
 class Chute:
-    """Carries steps to a rank from the one before it, with a region for each that can be in flight."""
+    """Carries steps to a rank from the one before it, as a socket would."""
 
-    def __init__(self, board: Board, receiver: int, regions: range) -> None:
-        self._board, self._bell = board, board.step_bells[receiver]
-        self._regions, self._count = regions, 0
+    def __init__(self, channel: Channel) -> None:
+        self._bell, self._regions = channel.bell, cycle(channel.regions)
 
     def send_multipart(self, frames: Sequence[bytes | memoryview]) -> None:
-        region, offset = self._next_region(), 0
-        for frame in (*frames, b""):
-            self._board.write(region, offset, len(frame).to_bytes(8, "little"))
-            self._board.write(region, offset + 8, frame)
-            offset += 8 + len(frame)
+        region, offset = next(self._regions), 0
+        for frame in (array("q", [len(frames), *map(len, frames)]).tobytes(), *frames):
+            region.write(offset, frame)
+            offset += len(frame)
         self._bell.ring()
 
     def recv_multipart(self) -> list[bytearray]:
         self._bell.wait()
-        region, offset, frames = self._next_region(), 0, []
-        while size := int.from_bytes(self._board.read(region, offset, 8), "little"):
-            frames.append(self._board.read(region, offset + 8, size))
-            offset += 8 + size
-        return frames
-
-    def _next_region(self) -> int:
-        self._count += 1
-        return self._regions[self._count % len(self._regions)]
+        region = next(self._regions)
+        [count] = array("q", region.read(0, 8))
+        sizes = array("q", region.read(8, 8 * count))
+        return list(map(region.read, accumulate(sizes, initial=8 + 8 * count), sizes))

@@ -55,12 +55,11 @@ class NcclGroup(TensorGroup):
 class BoardGroup(TensorGroup):
     """Ranks of one node, on CPUs or sharing a GPU. Each posts its part, and reads them all."""
 
-    def __init__(self, board: Board, ranks: range, rank: int, first_region: int, may_spin: bool) -> None:
-        self._board, self._index, self._size = board, ranks.index(rank), len(ranks)
-        self._bell = board.stage_bells[rank]
-        self._others = [board.stage_bells[other] for other in ranks if other != rank]
-        # By turns, since a rank may post its next part while another still reads the last.
-        self._regions = cycle([first_region, first_region + 1])
+    def __init__(self, board: Board, ranks: range, rank: int, may_spin: bool) -> None:
+        self._index, self._size = ranks.index(rank), len(ranks)
+        self._bell = board.for_parts[rank].bell
+        self._others = [board.for_parts[other].bell for other in ranks if other != rank]
+        self._regions = cycle(board.for_parts[ranks[0]].regions)
         self._spin_s = SPIN_S if may_spin else 0
 
     def all_reduce(self, x: Tensor) -> Tensor:
@@ -75,11 +74,11 @@ class BoardGroup(TensorGroup):
 
     def _everyones(self, x: Tensor) -> Tensor:
         region = next(self._regions)
-        self._board.write(region, self._index * x.nbytes, to_frame(x))
+        region.write(self._index * x.nbytes, to_frame(x))
         for bell in self._others:
             bell.ring()
         self._bell.wait(len(self._others), self._spin_s)
-        parts = self._board.read(region, 0, self._size * x.nbytes)
+        parts = region.read(0, self._size * x.nbytes)
         return from_frame(parts, x.dtype, (self._size, *x.shape)).to(x.device)
 
 

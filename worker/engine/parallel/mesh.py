@@ -88,7 +88,7 @@ class Mesh:
         has_enough_gpus = device.type == "cuda" and torch.cuda.device_count() >= size
         if self._board.reaches(ranks) and not has_enough_gpus:
             self._store_listener.close()
-            return BoardGroup(self._board, ranks, self.rank, self._regions_of(leader.rank).start, may_spin)
+            return BoardGroup(self._board, ranks, self.rank, may_spin)
         listener = self._store_listener.detach() if self.tp_rank == 0 else None
         self._store_listener.close()
         store = dist.TCPStore(
@@ -113,13 +113,7 @@ class Mesh:
     def _chute_to(self, receiver: int) -> Chute | None:
         if not self._board.reaches([receiver - self._config.tp, receiver]):
             return None
-        return Chute(self._board, receiver, self._regions_of(receiver)[2:])
-
-    def _regions_of(self, rank: int) -> range:
-        """Two for the stage that it may lead, and the rest for the steps on their way to it."""
-        count = 2 + (self._config.steps_in_flight or self._config.pp)
-        first = count * self._config.local_ranks.index(rank)
-        return range(first, first + count)
+        return Chute(self._board.for_steps[receiver])
 
     def _push_to(self, address: str, port: int) -> zmq.Socket[bytes]:
         push = self._sockets.client(zmq.Socket[bytes], zmq.PUSH)

@@ -22,6 +22,4 @@ def open_checkpoint(path: Path, shape: ModelShape, quantization: str = "auto") -
         )
     if quantization == "auto":
         return stored
-    return Quantising(
-        stored, quantization, Shelf({each.path for each in stored.tensors.values()}, quantization)
-    )
+    return Quantising(stored, quantization, Shelf({each.path for each in stored.tensors.values()}))

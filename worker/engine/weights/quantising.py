@@ -73,7 +73,7 @@ class Quantising(Checkpoint):
         *rows, columns = *ranges, *map(range, shape[len(ranges) :])
         held = range(columns.start - columns.start % BLOCK, math.ceil(columns.stop / BLOCK) * BLOCK)
         data = torch.empty(*map(len, rows), len(held) // BLOCK, BLOCK_BYTES[target], dtype=torch.uint8)
-        if not self._shelf.take(key := f"{name} {target} {rows} {held}", data):
+        if not self._shelf.take(key := f"{name} {shape} {self.fp8_block} {target} {rows} {held}", data):
             self._encode(data, target, name, shape, [*rows, held])
             self._shelf.put(key, data)
         margins = (columns.start - held.start, held.stop - columns.stop)

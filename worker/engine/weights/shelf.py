@@ -20,23 +20,19 @@ LEAST_FREE_BYTES = 5 * 2**30
 
 
 class Shelf:
-    def __init__(self, sources: Iterable[Path], variant: str) -> None:
-        """A changed source gets a shelf of its own, and shelves that nobody uses go."""
-        stamps = sorted(
-            (str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in sources
-        )
-        self._folder = cache_folder() / "quantised" / _digest(repr((FORMAT, stamps, variant)))
+    def __init__(self, sources: Iterable[Path]) -> None:
+        """A source that has changed in any way gets a shelf of its own."""
+        files = ((str(path.resolve()), path.stat()) for path in sources)
+        stamps = sorted((name, it.st_ino, it.st_size, it.st_mtime_ns, it.st_ctime_ns) for name, it in files)
+        self._folder = cache_folder() / "quantised" / _digest(repr((FORMAT, stamps)))
         self._has_room = True
         with suppress(OSError):
-            self._folder.mkdir(parents=True, exist_ok=True)
-            os.utime(self._folder)
-            for other in self._folder.parent.iterdir():
-                if time.time() - other.stat().st_mtime > UNUSED_S:
-                    shutil.rmtree(other, ignore_errors=True)
+            _clear_unused(self._folder.parent)
 
     def take(self, key: str, into: Tensor) -> bool:
-        content = into.view(-1).numpy().data
-        with suppress(OSError), (self._folder / _digest(key)).open("rb") as file:
+        content, path = into.view(-1).numpy().data, self._folder / _digest(key)
+        with suppress(OSError), path.open("rb") as file:
+            os.utime(path)
             return file.readinto(content) == len(content) and file.read() == _checksum(content)
         return False
 
@@ -46,14 +42,25 @@ class Shelf:
         content, path = data.view(-1).numpy().data, self._folder / _digest(key)
         draft = path.with_suffix(f".{os.getpid()}")
         try:
+            self._folder.mkdir(parents=True, exist_ok=True)
             if shutil.disk_usage(self._folder).free < LEAST_FREE_BYTES + len(content):
                 raise OSError("the disk is nearly full")
             with draft.open("wb") as file:
                 file.writelines([content, _checksum(content)])
             draft.replace(path)
         except OSError as error:
+            with suppress(OSError):
+                draft.unlink()
             self._has_room = False
             report.say(report.NOTICE, f"the quantised weights are not kept for the next start: {error}")
+
+
+def _clear_unused(root: Path) -> None:
+    """Slice by slice, since each split of a model has its own."""
+    for path in [*root.glob("*/*"), *root.iterdir()]:
+        with suppress(OSError):
+            if time.time() - path.stat().st_mtime > UNUSED_S:
+                path.rmdir() if path.is_dir() else path.unlink()
 
 
 def _digest(text: str) -> str:

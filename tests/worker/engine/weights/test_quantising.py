@@ -44,13 +44,16 @@ def test_narrow_weights_are_near_the_stored_ones_and_the_same_in_any_split(tmp_p
         sharded_logits(path, TOKENS, quantization=each) for each in ("auto", "int8", "int4")
     )
     errors = [((each - exact).norm(dim=1) / exact.norm(dim=1)).median() for each in (eight, four)]
-    assert 0 < errors[0] < 0.1 and errors[0] < errors[1] < 1
+    assert (
+        0 < errors[0] < 0.1 and 5 < errors[1] / errors[0] < 20
+    )  # Four bits fewer make a step 16 times as wide.
     torch.testing.assert_close(
         sharded_logits(path, TOKENS, quantization="int4", tp=3), four, atol=1e-3, rtol=0
     )
 
 
 @pytest.mark.parametrize("name", ["int8", "int4"])
+@pytest.mark.full
 def test_the_plan_knows_their_size(tmp_path, name):
     folder = save_tiny(tmp_path, "granitemoe", hidden_size=256, intermediate_size=128)
     planned = forecast_of(
@@ -78,9 +81,11 @@ def test_the_next_start_takes_them_from_the_cache_unless_that_or_the_model_has_c
     cut.write_bytes(cut.read_bytes()[:-9])
     assert start() == (logits, 2)
 
-    os.utime(own, (0, 0))
-    os.utime(next(folder.glob("*.safetensors")), (1, 1))
-    assert start() == (logits, count) and not own.exists()
+    os.utime(cut, (0, 0))
+    before = (shard := next(folder.glob("*.safetensors"))).stat()
+    shard.write_bytes(shard.read_bytes())
+    os.utime(shard, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert start() == (logits, count) and (cut.exists(), flipped.exists()) == (False, True)
 
 
 def test_a_full_disk_costs_only_the_cache(tmp_path, monkeypatch, capsys):
