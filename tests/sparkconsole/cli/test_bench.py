@@ -33,6 +33,7 @@ def test_a_url_is_measured_kept_exported_and_compared(sandbox):
     sandbox.assert_nothing_left()
 
 
+@pytest.mark.full
 def test_an_interrupted_run_resumes_and_failures_are_measured_again(sandbox):
     def breaks(body):
         return body["max_tokens"] == 30 and next(hows, None)

@@ -17,6 +17,7 @@ from tests.support.sshd import running_sshd
 from worker.ports import free_port
 
 
+@pytest.mark.full
 def test_another_layout_is_downloaded_first_and_swapped_in_only_when_agreed(sandbox, tiny_model):
     sandbox.write_layout(tiny_model, "first", hosts=["local"])
     sandbox.write_layout(REPO, "second", hosts=["local"])

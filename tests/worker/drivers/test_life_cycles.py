@@ -92,6 +92,7 @@ async def test_vllm_in_containers_from_a_pull_to_a_killed_agent(sandbox, stand_i
     }
 
 
+@pytest.mark.full
 async def test_sglang_gets_the_heads_image_and_a_way_back_when_its_tag_moves(sandbox, stand_ins, tiny_model):
     stand_ins.give_image(IMAGE, "a", node=0)
     stand_ins.give_image(IMAGE, "b", node=1)
@@ -156,6 +157,7 @@ async def test_the_first_cause_comes_from_the_node_that_had_it(sandbox, stand_in
     sandbox.assert_nothing_left()
 
 
+@pytest.mark.full
 async def test_a_start_may_be_slow_but_not_still(sandbox, stand_ins, tiny_model):
     async with cluster_of(sandbox, tiny_model, "vllm", "serve.patience_s=2", nodes=3) as cluster:
         stand_ins.misbehave("slow")

@@ -33,7 +33,11 @@ def real_config(model):
     """The planner's sizes, with the other keys from the family's tiny config."""
     sizes = known_models()[model]
     if model == GPT_OSS:
-        return TINY["gpt_oss"] | sizes | {"num_local_experts": 128}
+        return (
+            TINY["gpt_oss"]
+            | sizes
+            | {"num_local_experts": 128, "layer_types": ["sliding_attention", "full_attention"] * 18}
+        )
     if model == V4:
         return TINY["deepseek_v4"] | sizes | FP8 | {"num_hash_layers": 3, "qk_rope_head_dim": 64}
     if model == R1:
