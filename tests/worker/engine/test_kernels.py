@@ -90,9 +90,10 @@ def matrix(kind, *shape):
     if kind == PLAIN:
         return Matrix(noise(*shape) / width**0.5)
     if kind == FP8:
-        data, block = random_bytes(*leading, width + 5), (6 if width % 2 else 32, 24)
-        scales = 0.5 + torch.rand(*leading[:-1], -(-leading[-1] // block[0]), -(-(width + 5) // block[1]))
-        return Matrix(data.masked_fill(data & 127 == 127, 0), FP8, scales / 100 / width**0.5, block, (3, 2))
+        margins, block = ((3, 2), (6, 24)) if width % 32 else ((0, 0), (32, 128))
+        data = random_bytes(*leading, width + sum(margins))
+        scales = 0.5 + torch.rand(*leading[:-1], -(-leading[-1] // block[0]), -(-data.shape[-1] // block[1]))
+        return Matrix(data.masked_fill(data & 127 == 127, 0), FP8, scales / 100 / width**0.5, block, margins)
     columns, size, halves = GGUF_BLOCKS.get(kind, (32, 16, []))
     data, spare = random_bytes(*leading, -(-width // columns), size), -width % columns
     made = Matrix(data, kind, None, (1, columns), (spare // 3, spare - spare // 3))
@@ -221,11 +222,21 @@ def experts_of(kernels, parts, how, biases=(None, None), first=0):
 
 @pytest.mark.parametrize("kind", FORMATS)
 @pytest.mark.parametrize(
-    ("rows", "held", "how"), [(1, 9, ACTIVATIONS[0]), (7, 2, ACTIVATIONS[2]), (230, 7, ACTIVATIONS[3])]
+    ("rows", "held", "heights", "how"),
+    [
+        (1, 9, (256, 256), ACTIVATIONS[0]),
+        (7, 2, (45, 45), ACTIVATIONS[1]),
+        (30, 2, (512,), ACTIVATIONS[2]),
+        (230, 7, (90,), ACTIVATIONS[3]),
+        (230, 7, (64, 64), ACTIVATIONS[0]),
+    ],
 )
-def test_experts(native, kind, rows, held, how):
-    parts = [matrix(kind, held, *shape) for shape in ((45, 70), (45, 70), (70, 45))]
-    rest = how, (noise(held, 90), noise(held, 70)), 2
+def test_experts(native, kind, rows, held, heights, how):
+    parts = [
+        *(matrix(kind, held, height, 70) for height in heights),
+        matrix(kind, held, 70, sum(heights) // 2),
+    ]
+    rest = how, (noise(held, sum(heights)), noise(held, 70)), 2
     x, chosen, weights = noise(rows, 70), torch.rand(rows, 11).topk(5).indices, torch.rand(rows, 5)
     exact = REFERENCE.experts(x.float(), chosen, weights, experts_of(REFERENCE, parts, *rest))
     assert_rounded(native.experts(x, chosen, weights, experts_of(native, parts, *rest)), exact, error=0.08)
@@ -271,9 +282,9 @@ def test_every_bfloat16_is_cached_as_the_same_fp8_and_read_back(native):
 @pytest.mark.parametrize(
     ("kind", "heads", "kv_heads", "dim"), [(PLAIN, 9, 3, 64), ("Q8_0", 4, 4, 40), (FP8, 2, 1, 6)]
 )
-@pytest.mark.parametrize("counts", [(1,), (3, 9, 2), (330, 1, 290)])
-def test_a_chain_of_every_kind_of_block(native, kind, heads, kv_heads, dim, counts):
-    width, inner, rows, all_heads = 50, 37, sum(counts), (heads + 2 * kv_heads) * dim
+@pytest.mark.parametrize(("counts", "inner"), [((1,), 64), ((3, 9, 2), 37), ((300, 1, 200), 32)])
+def test_a_chain_of_every_kind_of_block(native, kind, heads, kv_heads, dim, counts, inner):
+    width, rows, all_heads = 50, sum(counts), (heads + 2 * kv_heads) * dim
     qkv, output = matrix(kind, all_heads, width), matrix(kind, width, heads * dim)
     dense = [matrix(kind, 2 * inner, width), matrix(kind, width, inner)]
     stacks = [matrix(kind, 4, 2 * inner, width), matrix(kind, 4, width, inner)]

@@ -111,5 +111,5 @@ class Surroundings:
     """What a chain's attention needs in a step."""
 
     rotation: Tensor
-    caches: Sequence[Tensor]  # one for each block of attention
+    caches: Sequence[Tensor]  # one for each block of attention, all of one shape and type
     paging: Paging

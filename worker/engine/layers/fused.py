@@ -30,7 +30,8 @@ class Fused:
         return self.complete(out) if self.complete else out
 
     def can_precede(self, other: "Fused") -> bool:
-        return not self.complete and (not (self.rotary and other.rotary) or self.rotary is other.rotary)
+        kinds = {(cache.spacing, cache.page_shape, cache.dtype) for cache in self.caches + other.caches}
+        return not self.complete and len(kinds) <= 1 and len({self.rotary, other.rotary} - {None}) <= 1
 
     def then(self, other: "Fused", gain: float) -> "Fused":
         chain = Chain(self.chain.blocks + other.chain.blocks, gain)

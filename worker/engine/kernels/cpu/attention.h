@@ -1,5 +1,5 @@
-// Attention straight from the pages. A tile of entries is unpacked once for all the queries that share it,
-// with the keys transposed so that both products are of the same kind. The softmax is kept up to date as it goes.
+// Attention straight from the pages. The keys of a tile of entries are transposed once, for all the queries
+// that share them, so that no sum crosses lanes. The softmax is kept up to date tile by tile.
 
 enum { TILE = SPAN * LANES, QUERY_STRIP = 6, BUNDLE_QUERIES = 192, SHORTEST_SPLIT = 128 };
 
@@ -31,74 +31,122 @@ typedef struct {
     int64_t from, to;  // the entries that it sees
 } Softmax;
 
-INLINE void add_products_of(const int rows, float *out, int64_t out_stride, const float *keep, const float *x,
-                            int64_t x_stride, const Span *matrix, int64_t depth) {
-    Span sums[QUERY_STRIP] = {0};
-    if (keep)
-        UNROLLED for (int r = 0; r < rows; r++)
-            UNROLLED for (int v = 0; v < SPAN; v++) sums[r][v] = ((floats *)(out + r * out_stride))[v] * keep[r];
-    for (int64_t i = 0; i < depth; i++)
-        UNROLLED for (int r = 0; r < rows; r++)
-            UNROLLED for (int v = 0; v < SPAN; v++) sums[r][v] += matrix[i][v] * x[r * x_stride + i];
-    UNROLLED for (int r = 0; r < rows; r++)
-        UNROLLED for (int v = 0; v < SPAN; v++) ((floats *)(out + r * out_stride))[v] = sums[r][v];
+// A tile of entries, as pairs of bfloat16s.
+typedef struct {
+    words (*keys)[SPAN];  // [dim / 2, TILE]
+    const uint8_t *values;
+    const int64_t *offsets;  // of each entry in `values`
+    const Cache *cache;
+    const int64_t *next;  // the offsets of the following tile in the cache, while it is still to be prefetched
+} Entries;
+
+// TILE of an entry's values, from `at` on.
+INLINE void prefetch_entry(const uint8_t *side, int64_t offset, int64_t at, int64_t itemsize) {
+    UNROLLED for (int line = 0; line < TILE * sizeof(bf16); line += 64) __builtin_prefetch(side + offset + at * itemsize + line, 0, 2);
 }
 
-// out = out x keep + x times a matrix of [depth, TILE].
-static APART void add_products(int64_t rows, float *out, int64_t out_stride, const float *keep, const float *x,
-                               int64_t x_stride, const Span *matrix, int64_t depth) {
-#define QUERIES(count) case count: return add_products_of(count, out, out_stride, keep, x, x_stride, matrix, depth)
-    switch (rows) { QUERIES(1); QUERIES(2); QUERIES(3); QUERIES(4); QUERIES(5); QUERIES(6); }
+INLINE void add_times(Span *sums, const Span row, const float *x, int64_t stride, const int rows) {
+    UNROLLED for (int r = 0; r < rows; r++)
+        UNROLLED for (int v = 0; v < SPAN; v++) sums[r][v] += row[v] * x[r * stride];
+}
+
+INLINE void score_rows(const int rows, Span *scores, const float *queries, int64_t dim, const Entries *entries) {
+    Span sums[QUERY_STRIP] = {0}, row;
+    for (int64_t i = 0; i < dim; i += 2) {
+        if (entries->next)
+            UNROLLED for (int t = 0; t < 2; t++)
+                prefetch_entry(entries->cache->keys, entries->next[(i & (TILE - 1)) + t], i & -TILE, entries->cache->itemsize);
+        UNROLLED for (int v = 0; v < SPAN; v++) row[v] = evens(entries->keys[i / 2][v]);
+        add_times(sums, row, queries + i, dim, rows);
+        __asm__("" ::: "memory");  // or the compiler keeps the pairs for the odds, and spills the sums
+        UNROLLED for (int v = 0; v < SPAN; v++) row[v] = odds(entries->keys[i / 2][v]);
+        add_times(sums, row, queries + i + 1, dim, rows);
+    }
+    UNROLLED for (int r = 0; r < rows; r++)
+        UNROLLED for (int v = 0; v < SPAN; v++) scores[r][v] = sums[r][v];
+}
+
+// blended = blended x keep + weights x values, with the evens of each 2 x LANES values before the odds.
+INLINE void blend_rows(const int rows, float *blended, int64_t dim, const float *keep, const Span *weights,
+                       const Entries *entries, int64_t count) {
+    for (int64_t at = 0; at < dim; at += TILE) {
+        Span sums[QUERY_STRIP], row;
+        UNROLLED for (int r = 0; r < rows; r++)
+            UNROLLED for (int v = 0; v < SPAN; v++) sums[r][v] = ((floats *)(blended + r * dim + at))[v] * keep[r];
+        for (int64_t t = 0; t < count; t++) {
+            if (entries->next) prefetch_entry(entries->cache->values, entries->next[t], at, entries->cache->itemsize);
+            const words *pairs = (const words *)(entries->values + entries->offsets[t] + at * sizeof(bf16));
+            UNROLLED for (int v = 0; v < SPAN / 2; v++) {
+                row[2 * v] = evens(pairs[v]);
+                row[2 * v + 1] = odds(pairs[v]);
+            }
+            add_times(sums, row, (const float *)weights + t, TILE, rows);
+        }
+        UNROLLED for (int r = 0; r < rows; r++)
+            UNROLLED for (int v = 0; v < SPAN; v++) ((floats *)(blended + r * dim + at))[v] = sums[r][v];
+    }
+}
+
+#define FOR_THIS_COUNT(rows, kernel, ...)           \
+    switch (rows) {                                 \
+        case 1: return kernel(1, __VA_ARGS__);      \
+        case 2: return kernel(2, __VA_ARGS__);      \
+        case 3: return kernel(3, __VA_ARGS__);      \
+        case 4: return kernel(4, __VA_ARGS__);      \
+        case 5: return kernel(5, __VA_ARGS__);      \
+        case 6: return kernel(6, __VA_ARGS__);      \
+    }
+
+static APART void score_strip(int64_t rows, Span *scores, const float *queries, int64_t dim, Entries entries) {
+    FOR_THIS_COUNT(rows, score_rows, scores, queries, dim, &entries)
+}
+
+static APART void blend_strip(int64_t rows, float *blended, int64_t dim, const float *keep, const Span *weights,
+                              Entries entries, int64_t count) {
+    FOR_THIS_COUNT(rows, blend_rows, blended, dim, keep, weights, &entries, count)
 }
 
 // Where a tile's entries are. The last one repeats to fill it, since what follows it may never have been written.
 static void locate(int64_t *offsets, const Cache *cache, const int64_t *pages, int64_t head, int64_t from, int64_t to) {
     int64_t count = least(TILE, to - from), size = cache->dim * cache->itemsize, t = 0;
-    int64_t page = from / cache->page_entries, entry = from % cache->page_entries;
+    int64_t page = quotient(from, cache->page_entries), entry = from - page * cache->page_entries;
     for (; t < count; page++, entry = 0)
         for (int64_t at = entry_offset(cache, pages[page], head, entry); entry < cache->page_entries && t < count; entry++, at += size)
             offsets[t++] = at;
     for (; t < TILE; t++) offsets[t] = offsets[count - 1];
 }
 
-INLINE words pairs_of(const uint8_t *side, int64_t offset, int64_t next, int64_t at, const Cache *cache, const int is_regular) {
-    __builtin_prefetch(side + next + at * (is_regular ? sizeof(bf16) : cache->itemsize), 0, 2);
-    return is_regular ? *(const words *)(side + offset + at * sizeof(bf16)) : irregular_pairs(side + offset, at, cache);
-}
-
-// Keys become [dim, TILE]. Values become [dim / TILE, TILE, TILE], the evens of each 2 x LANES before the odds.
-INLINE void unpack_entries_of(Span *keys, Span *values, const int64_t *offsets, const int64_t *next, int64_t count,
-                              const Cache *cache, const int is_regular) {
-    const uint8_t *key_side = cache->keys, *value_side = cache->values;
-    for (int64_t first = 0, dim = round_up(cache->dim, TILE); first < count; first += LANES)
-        for (int64_t at = 0; at < dim; at += 2 * LANES) {
+static APART void transpose_keys(words (*out)[SPAN], const uint8_t *keys, const int64_t *offsets, int64_t count, int64_t dim) {
+    for (int64_t first = 0; first < count; first += LANES)
+        for (int64_t pair = 0; pair < dim / 2; pair += LANES) {
             words square[LANES], zipped[LANES];
-            UNROLLED for (int t = 0; t < LANES; t++)
-                square[t] = pairs_of(key_side, offsets[first + t], next[first + t], at, cache, is_regular);
-            UNROLLED for (int round = 1; round < LANES; round *= 2) {
-                UNROLLED for (int t = 0; t < LANES; t++)
-                    zipped[t] = (t % 2 ? zip_high : zip_low)(square[t / 2], square[LANES / 2 + t / 2]);
+            UNROLLED for (int t = 0; t < LANES; t++) square[t] = *(const words *)(keys + offsets[first + t] + pair * 2 * sizeof(bf16));
+            UNROLLED for (int round = 0; round < __builtin_ctz(LANES); round++) {
+                UNROLLED for (int t = 0; t < LANES / 2; t++) {
+                    zipped[2 * t] = zip_low(square[t], square[LANES / 2 + t]);
+                    zipped[2 * t + 1] = zip_high(square[t], square[LANES / 2 + t]);
+                }
                 UNROLLED for (int t = 0; t < LANES; t++) square[t] = zipped[t];
             }
-            UNROLLED for (int i = 0; i < LANES; i++) {
-                keys[at + 2 * i][first / LANES] = evens(square[i]);
-                keys[at + 2 * i + 1][first / LANES] = odds(square[i]);
-            }
-            for (int64_t t = first; t < first + LANES; t++) {
-                words pairs = pairs_of(value_side, offsets[t], next[t], at, cache, is_regular);
-                floats *out = values[(at & -TILE) + t] + (at & (TILE - 1)) / LANES;
-                out[0] = evens(pairs);
-                out[1] = odds(pairs);
-            }
+            UNROLLED for (int i = 0; i < LANES; i++) out[pair + i][first / LANES] = square[i];
         }
 }
 
-static APART void unpack_entries(Span *keys, Span *values, const int64_t *offsets, const int64_t *next, int64_t count,
-                                 const Cache *cache) {
-    if (cache->itemsize == sizeof(bf16) && cache->dim % TILE == 0)
-        unpack_entries_of(keys, values, offsets, next, count, cache, 1);
-    else
-        unpack_entries_of(keys, values, offsets, next, count, cache, 0);
+// Entries in FP8, or of a width that TILE does not divide, go by way of `room`, of [TILE, dim] bfloat16s.
+static void load_entries(Entries *entries, uint8_t *room, int64_t *room_offsets, int64_t count) {
+    const Cache *cache = entries->cache;
+    int64_t dim = round_up(cache->dim, TILE);
+    if (cache->itemsize == sizeof(bf16) && cache->dim == dim)
+        return transpose_keys(entries->keys, cache->keys, entries->offsets, count, dim);
+    for (int64_t t = 0; t < TILE; t++) {
+        room_offsets[t] = t * dim * sizeof(bf16);
+        if (t < count) copy_entry((bf16 *)room + t * dim, dim, cache->keys + entries->offsets[t], cache);
+    }
+    transpose_keys(entries->keys, room, room_offsets, count, dim);
+    for (int64_t t = 0; t < count && cache->values != cache->keys; t++)
+        copy_entry((bf16 *)room + t * dim, dim, cache->values + entries->offsets[t], cache);
+    entries->values = room;
+    entries->offsets = room_offsets;
 }
 
 // Turns a tile's scores into weights, and returns the factor by which those before it shrink.
@@ -148,9 +196,9 @@ static void attend_bundle(const Team *team, const Partials *partials, const Atte
     from += split * each;
     to = least(to, from + each);
 
-    Span *keys = own_room(team, ATTENTION_TILES, 2 * dim * (TILE + count) * sizeof(float) + count * sizeof(Softmax));
-    Span *values = keys + dim;
-    float *queries = (float *)(values + dim), *blended = queries + count * dim;
+    int64_t tile_size = TILE * dim * sizeof(bf16);
+    uint8_t *keys = own_room(team, ATTENTION_TILES, 2 * tile_size + count * (2 * dim * sizeof(float) + sizeof(Softmax)));
+    float *queries = (float *)(keys + 2 * tile_size), *blended = queries + count * dim;
     Softmax *softmaxes = (Softmax *)(blended + count * dim);
     memset(queries, 0, 2 * count * dim * sizeof(float));
     for (int64_t q = 0, row = bundle.first; q < count; row++)
@@ -159,20 +207,21 @@ static void attend_bundle(const Team *team, const Partials *partials, const Atte
             softmaxes[q] = (Softmax){{0}, -FLT_MAX, first_seen(job, row), least(to, positions[row] + 1)};
         }
 
-    int64_t offsets[2][TILE];
+    int64_t offsets[2][TILE], room_offsets[TILE];
     if (from < to) locate(offsets[0], cache, pages, kv_head, from, to);
     for (int64_t first = from, turn = 0; first < to; first += TILE, turn ^= 1) {
         locate(offsets[!turn], cache, pages, kv_head, least(first + TILE, to - 1), to);
-        unpack_entries(keys, values, offsets[turn], offsets[!turn], least(TILE, to - first), cache);
+        Entries entries = {(void *)keys, cache->values, offsets[turn], cache, offsets[!turn]};
+        load_entries(&entries, keys + tile_size, room_offsets, least(TILE, to - first));
         for (int64_t q = 0; q < count; q += QUERY_STRIP) {
             int64_t rows = least(QUERY_STRIP, count - q), seen = least(TILE, softmaxes[q + rows - 1].to - first);
             if (seen <= 0 || softmaxes[q].from >= first + TILE) continue;
             _Alignas(64) Span scores[QUERY_STRIP];
             float keep[QUERY_STRIP];
-            add_products(rows, (float *)scores, TILE, NULL, queries + q * dim, dim, keys, cache->dim);
+            score_strip(rows, scores, queries + q * dim, dim, entries);
             for (int64_t r = 0; r < rows; r++) keep[r] = weigh(scores[r], softmaxes + q + r, first);
-            for (int64_t at = 0; at < dim; at += TILE)
-                add_products(rows, blended + q * dim + at, dim, keep, (float *)scores, TILE, values + at, seen);
+            blend_strip(rows, blended + q * dim, dim, keep, scores, entries, seen);
+            entries.next = NULL;
         }
     }
     for (int64_t q = 0, row = bundle.first; q < count; row++)

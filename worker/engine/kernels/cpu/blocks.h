@@ -17,7 +17,8 @@ typedef struct {
 
 // What the attention of a step needs.
 typedef struct {
-    const Cache *caches;  // one for each block of attention
+    Cache cache;             // of the first block of attention
+    uint8_t *const *caches;  // where each one's starts
     const Paging *paging;
     const float *rotations;
 } Surroundings;
@@ -32,7 +33,10 @@ static void normalise(float *out, const float *x, const Norm *norm, int64_t widt
 }
 
 static void attention_block(Team *team, float *out, const float *x, int64_t rows, const Block *block,
-                            const Cache *cache, const Surroundings *around) {
+                            uint8_t *pages, const Surroundings *around) {
+    Cache own = around->cache, *cache = &own;
+    own.values = pages + (own.values - own.keys);
+    own.keys = pages;
     int64_t dim = cache->dim, heads = block->output->inputs / dim, stride = block->qkv->outputs;
     float *qkv = shared_floats(team, PROJECTED, rows * stride);
     project(team, qkv, x, rows, block->qkv, block->qkv_bias);
@@ -75,7 +79,7 @@ typedef struct {
 
 static void work_on_chain(Team *team, const void *job) {
     const Chain *chain = job;
-    const Cache *cache = chain->around.caches;
+    uint8_t *const *caches = chain->around.caches;
     int64_t rows = chain->rows, width = chain->width;
     float *stream = shared_floats(team, STREAM, rows * width), *x = shared_floats(team, BLOCK_OUTPUT, rows * width);
     float *normed = shared_floats(team, NORMED, rows * width);
@@ -89,7 +93,7 @@ static void work_on_chain(Team *team, const void *job) {
             normalise(normed + r * width, stream + r * width, &block->norm, width);
         }
         if (block->qkv)
-            attention_block(team, x, normed, rows, block, cache++, &chain->around);
+            attention_block(team, x, normed, rows, block, *caches++, &chain->around);
         else
             feed_block(team, x, normed, rows, width, block);
     }

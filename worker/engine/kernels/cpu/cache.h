@@ -41,17 +41,16 @@ static void rotate_and_store(float *qkv, int64_t heads, const float *rotation, c
     }
 }
 
-// 2 x LANES values of an entry from `at` on, as bfloat16, and zeros past its end.
-static APART words irregular_pairs(const uint8_t *entry, int64_t at, const Cache *cache) {
-    words pairs = {0};
-    int64_t count = most(0, least(2 * LANES, cache->dim - at));
-    if (cache->itemsize == sizeof(bf16)) {
-        memcpy(&pairs, entry + at * sizeof(bf16), count * sizeof(bf16));
-        return pairs;
+// As `width` bfloat16s, with zeros past the entry's end.
+static void copy_entry(bf16 *out, int64_t width, const uint8_t *entry, const Cache *cache) {
+    if (cache->itemsize == sizeof(bf16)) memcpy(out, entry, cache->dim * sizeof(bf16));
+    for (int64_t at = 0; cache->itemsize == sizeof(fp8) && at < cache->dim; at += LANES) {
+        bytes values = {0};
+        if (at + LANES <= cache->dim)
+            values = *(const bytes *)(entry + at);
+        else
+            memcpy(&values, entry + at, cache->dim - at);
+        *(shorts *)(out + at) = __builtin_convertvector((ints)(from_fp8(values) * (float)FP8_GAIN) >> 16, shorts);
     }
-    bytes both[2] = {0};
-    count == 2 * LANES ? memcpy(both, entry + at, sizeof both) : memcpy(both, entry + at, count);
-    UNROLLED for (int half = 0; half < 2; half++)
-        ((shorts *)&pairs)[half] = __builtin_convertvector((ints)(from_fp8(both[half]) * (float)FP8_GAIN) >> 16, shorts);
-    return pairs;
+    if (width > cache->dim) memset(out + cache->dim, 0, (width - cache->dim) * sizeof(bf16));
 }

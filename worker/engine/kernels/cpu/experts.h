@@ -121,7 +121,7 @@ static void add_experts(Team *team, float *out, const float *x, const Choices *c
     float *results = shared_floats(team, EXPERT_OUTPUTS, total * width);
     meet(team);
     Grouping grouping = sort_choices(team, places, sources, choices, feed);
-    feed_forward(team, results, x, sources, &grouping, feed);
+    feed_experts(team, results, x, sources, &grouping, feed);
     FOR_OWN(r, team, choices->rows)
         for (int64_t i = r * choices->count; i < (r + 1) * choices->count; i++)
             if (places[i] >= 0) add_scaled(out + r * width, results + places[i] * width, choices->shares[i], width);

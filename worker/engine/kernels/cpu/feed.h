@@ -41,41 +41,71 @@ static void activate(float *restrict out, const float *gates, int64_t width, con
 
 INLINE int64_t rows_of_a_feed(const Feed *feed) { return least(rows_of_a_group(feed->gate_and_up), rows_of_a_group(feed->down)); }
 
-static void feed_together(Team *team, float *out, const float *x, const int32_t *sources, const Grouping *grouping,
-                          const Feed *feed) {
-    int64_t width = feed->gate_and_up->inputs, inner = feed->down->inputs;
-    float *both = shared_floats(team, PROJECTED, grouping->rows * 2 * inner);
-    Inputs inputs = inputs_for(team, feed->gate_and_up, grouping);
-    FOR_OWN(r, team, grouping->rows) prepare(&inputs, r, x + (sources ? sources[r] : r) * width);
-    multiply(team, both, &inputs, feed->gate_and_up_bias);
-
-    inputs = inputs_for(team, feed->down, grouping);
-    float *row = own_room(team, ROW, round_up(inner, LANES) * sizeof(float));
-    FOR_OWN(r, team, grouping->rows) {
-        activate(row, both + r * 2 * inner, inner, feed);
-        prepare(&inputs, r, row);
+static void activate_by_row(Team *team, const Inputs *inner, const Inputs *inputs, const Feed *feed) {
+    int64_t width = feed->down->inputs, rows = inputs->grouping->rows;
+    float *both = shared_floats(team, PROJECTED, rows * 2 * width);
+    multiply(team, both, inputs, feed->gate_and_up_bias);
+    float *row = own_room(team, ROW, round_up(width, LANES) * sizeof(float));
+    FOR_OWN(r, team, rows) {
+        activate(row, both + r * 2 * width, width, feed);
+        prepare(inner, r, row);
     }
-    multiply(team, out, &inputs, feed->down_bias);
+}
+
+// Whether a panel of gates and the panel of their partners make a tile, and whole tiles a block of `down`.
+static int pairs_up(const Feed *feed) {
+    const Weights *both = feed->gate_and_up, *down = feed->down;
+    if (down->inputs % BLOCK || down->count > 1 || down->parts->columns != down->inputs) return 0;
+    if (both->count != 2) return both->count == 1;
+    return !has_own_input(both, 1) && both->parts[0].rows == down->inputs &&
+           both->parts[0].block_columns == both->parts[1].block_columns;
+}
+
+// Gates and their partners never leave the first-level cache.
+static void activate_by_block(Team *team, const Inputs *inner, const Inputs *inputs, const Feed *feed) {
+    const Weights *both = feed->gate_and_up;
+    int64_t blocks = feed->down->inputs / BLOCK, skipped = both->count == 1 ? feed->down->inputs / LANES : 0;
+    meet(team);
+    FOR_TASKS(tasks, team, inputs->grouping->count * blocks) {
+        int64_t turn = quotient(tasks.current, blocks), block = tasks.current - turn * blocks;
+        const Group *group = inputs->grouping->groups + turn;
+        _Alignas(64) Sums sums[MOST_GROUP_ROWS];
+        _Alignas(64) floats results[MOST_GROUP_ROWS][BLOCK / LANES];
+        for (int64_t i = 0, panel = block * BLOCK / LANES; i < BLOCK / LANES; i++, panel++) {
+            Tile tile = {{both->parts, both->parts + both->count - 1}, {panel, skipped + panel}};
+            multiply_tile(sums, &tile, group, inputs->prepared, feed->gate_and_up_bias, both->outputs);
+            for (int64_t r = 0; r < group->count; r++) results[r][i] = activated(sums[r][0], sums[r][1], feed);
+        }
+        prepare_across(inner->prepared, feed->down->parts, group, block, (const float *)results);
+    }
 }
 
 // Row r of `out` comes from row `sources[r]` of `x`, or without them from row r.
-static void feed_forward(Team *team, float *out, const float *x, const int32_t *sources, const Grouping *grouping,
+static void feed_together(Team *team, float *out, const float *x, const int32_t *sources, const Grouping *grouping,
+                          const Feed *feed) {
+    Inputs inputs = inputs_for(team, PREPARED, feed->gate_and_up, grouping);
+    Inputs inner = inputs_for(team, PREPARED_INNER, feed->down, grouping);
+    FOR_OWN(r, team, grouping->rows) prepare(&inputs, r, x + (sources ? sources[r] : r) * feed->gate_and_up->inputs);
+    (pairs_up(feed) ? activate_by_block : activate_by_row)(team, &inner, &inputs, feed);
+    multiply(team, out, &inner, feed->down_bias);
+}
+
+static void feed_experts(Team *team, float *out, const float *x, const int32_t *sources, const Grouping *grouping,
                          const Feed *feed) {
-    if (grouping->count < 3 * team->size || (sources && team->workspace->nodes.count > 1))
+    if (grouping->count < 8 * team->size || team->workspace->nodes.count > 1)
         return feed_together(team, out, x, sources, grouping, feed);
     // With groups enough, each goes through on one thread, and what is between the products stays in its cache.
     meet(team);
     FOR_TASKS(tasks, team, grouping->count) {
         const Group *group = grouping->groups + tasks.current, own = {group->expert, 0, group->count};
         Team one = alone(team);
-        feed_together(&one, out + group->first * feed->down->outputs,
-                      sources ? x : x + group->first * feed->gate_and_up->inputs, sources ? sources + group->first : NULL,
-                      &(Grouping){&own, 1, own.count}, feed);
+        float *own_out = out + group->first * feed->down->outputs;
+        feed_together(&one, own_out, x, sources + group->first, &(Grouping){&own, 1, own.count}, feed);
     }
     meet(team);
 }
 
 static void feed_densely(Team *team, float *out, const float *x, int64_t rows, const Feed *feed) {
     Grouping grouping = in_groups(team, rows, rows_of_a_feed(feed));
-    feed_forward(team, out, x, NULL, &grouping, feed);
+    feed_together(team, out, x, NULL, &grouping, feed);
 }

@@ -31,7 +31,7 @@ static const Layout LAYOUTS[] = {
 // A matrix, or a stack of one for each expert.
 typedef struct {
     uint8_t *panels;
-    int64_t format, rows, columns;
+    int64_t format, rows, columns, panel_size;
     int64_t margin;        // columns before those that meet an input
     int64_t first_output;  // among those of all parts
     const float *scales;   // of FP8: [experts, rows of blocks, columns of blocks]
@@ -49,7 +49,7 @@ int64_t panel_size(int64_t format, int64_t columns) {
 }
 
 INLINE uint8_t *panel_of(const Part *part, int64_t expert, int64_t panel) {
-    return part->panels + (expert * pieces(part->rows, LANES) + panel) * panel_size(part->format, part->columns);
+    return part->panels + (expert * pieces(part->rows, LANES) + panel) * part->panel_size;
 }
 
 // Packing

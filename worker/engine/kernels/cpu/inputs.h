@@ -90,21 +90,32 @@ INLINE void round_block(Rounded *out, const floats *values, int64_t format) {
     if (format == Q6_K) out->offsets[1] = factor * sum_lanes(sums[1]);
 }
 
+INLINE void prepare_block(uint8_t *out, const float *values, int64_t format) {
+    if (has_codes(format))
+        round_block((Rounded *)out, (const floats *)values, format);
+    else if (format == BF16 && MULTIPLIES_PAIRS)
+        narrow_all((bf16 *)out, values, BLOCK);
+    else
+        UNROLLED for (int i = 0; i < BLOCK / LANES; i++) ((floats *)out)[i] = ((const floats *)values)[i];
+}
+
 static void prepare_for_part(uint8_t *out, int64_t stride, const Part *part, const float *row, int64_t width) {
     const int64_t format = part->format;
     for (int64_t at = -part->margin, end = part->columns - part->margin; at < end; at += BLOCK, out += stride) {
         float padded[BLOCK];
-        const float *values = padded;
-        if (at >= 0 && at + BLOCK <= width)
-            values = row + at;
-        else
-            for (int64_t i = 0; i < BLOCK; i++) padded[i] = at + i >= 0 && at + i < width ? row[at + i] : 0;
-        if (has_codes(format))
-            round_block((Rounded *)out, (const floats *)values, format);
-        else if (format == BF16 && MULTIPLIES_PAIRS)
-            narrow_all((bf16 *)out, values, BLOCK);
-        else
-            memcpy(out, values, sizeof padded);
+        int is_whole = at >= 0 && at + BLOCK <= width;
+        for (int64_t i = 0; !is_whole && i < BLOCK; i++) padded[i] = at + i >= 0 && at + i < width ? row[at + i] : 0;
+        prepare_block(out, is_whole ? row + at : padded, format);
+    }
+}
+
+// One block of all a group's rows, from values of [rows, BLOCK].
+static void prepare_across(uint8_t *prepared, const Part *part, const Group *group, int64_t block, const float *values) {
+    const int64_t format = part->format, size = input_block_size(format);
+    for (int64_t done = 0; done < group->count; done += strip_rows(format)) {
+        int64_t rows = least(strip_rows(format), group->count - done);
+        uint8_t *out = prepared + (group->first + done) * input_size(part) + block * rows * size;
+        for (int64_t r = 0; r < rows; r++) prepare_block(out + r * size, values + (done + r) * BLOCK, format);
     }
 }
 
@@ -114,8 +125,8 @@ typedef struct {
     uint8_t *prepared;
 } Inputs;
 
-static Inputs inputs_for(Team *team, const Weights *weights, const Grouping *grouping) {
-    return (Inputs){weights, grouping, shared_room(team, PREPARED, grouping->rows * inputs_size(weights))};
+static Inputs inputs_for(Team *team, Purpose purpose, const Weights *weights, const Grouping *grouping) {
+    return (Inputs){weights, grouping, shared_room(team, purpose, grouping->rows * inputs_size(weights))};
 }
 
 static void prepare(const Inputs *inputs, int64_t index, const float *row) {

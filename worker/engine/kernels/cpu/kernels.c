@@ -179,8 +179,8 @@ int attend(Workspace *workspace, float *values, float *weights, const float *que
 }
 
 int run_blocks(Workspace *workspace, bf16 *out, const bf16 *x, bf16 *residual, int64_t rows, int64_t width,
-               const Block *blocks, int64_t count, float gain, const Cache *caches, const Paging *paging,
-               const float *rotations) {
-    Chain job = {out, residual, x, rows, width, blocks, count, gain, {caches, paging, rotations}};
+               const Block *blocks, int64_t count, float gain, const Cache *first, uint8_t *const *caches,
+               const Paging *paging, const float *rotations) {
+    Chain job = {out, residual, x, rows, width, blocks, count, gain, {first ? *first : (Cache){0}, caches, paging, rotations}};
     return run_team(workspace, rows * width * width * count, work_on_chain, &job);
 }

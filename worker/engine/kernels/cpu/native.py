@@ -6,7 +6,7 @@ For a quantised matrix other than FP8, inputs are rounded to 8 bits, so that the
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
-from ctypes import Array
+from ctypes import Array, c_void_p
 from pathlib import Path
 
 import torch
@@ -152,13 +152,23 @@ class NativeKernels(Kernels):
         if (blocks := self._chains.get(chain)) is None:
             blocks = self._chains[chain] = arguments.blocks(chain)
         x, out = x.contiguous(), torch.empty_like(residual)
-        caches = paging = rotation = None
+        cache = starts = paging = rotation = None
         if around:
-            caches = (structs.Cache * len(around.caches))(*map(arguments.cache, around.caches))
+            cache = arguments.cache(around.caches[0])
+            starts = (c_void_p * len(around.caches))(*map(Tensor.data_ptr, around.caches))
             paging, rotation = arguments.paging(around.paging), address(around.rotation, torch.float32)
         tensors = map(address, (out, x, residual))
         self._library.run_blocks(
-            self._workspace, *tensors, *x.shape, blocks, len(blocks), chain.gain, caches, paging, rotation
+            self._workspace,
+            *tensors,
+            *x.shape,
+            blocks,
+            len(blocks),
+            chain.gain,
+            cache,
+            starts,
+            paging,
+            rotation,
         )
         return out
 

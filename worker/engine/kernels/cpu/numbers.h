@@ -7,6 +7,9 @@ INLINE int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
 INLINE int64_t pieces(int64_t count, int64_t size) { return (count + size - 1) / size; }
 INLINE int64_t round_up(int64_t count, int64_t step) { return pieces(count, step) * step; }
 
+// Of small numbers, for each tile: many CPUs divide 32 bits several times faster than 64.
+INLINE int64_t quotient(int64_t a, int64_t b) { return (uint32_t)a / (uint32_t)b; }
+
 INLINE float from_bits(uint32_t bits) {
     float value;
     memcpy(&value, &bits, sizeof value);

@@ -78,7 +78,8 @@ class Packer:
         (experts, _, columns), kind = stack.shape, FORMATS.index(stack.format)
         count, size = -(-len(rows) // self.lanes), self._library.panel_size(kind, columns)
         panels = arena.zeros(experts * count * size).view(experts, count, size)
-        part = structs.Part(panels.data_ptr(), kind, len(rows), columns, stack.margins[0], start + rows.start)
+        part = structs.Part(panels.data_ptr(), kind, len(rows), columns, size)
+        part.margin, part.first_output = stack.margins[0], start + rows.start
         if stack.format == FP8 and stack.scales is not None:
             part.scales, part.scale_rows = stack.scales.data_ptr(), stack.scales.shape[1]
             part.block_rows, part.block_columns, part.first_row = *stack.block, rows.start

@@ -2,14 +2,17 @@
 
 enum { TILE_PANELS = 2, PREFETCH_AHEAD = 2048 };
 
-// The panels that are multiplied together.
+// The panels that are multiplied together. They have the format and the columns of the first part.
 typedef struct {
-    const Part *part;
-    int64_t expert, numbers[TILE_PANELS];
+    const Part *parts[TILE_PANELS];
+    int64_t numbers[TILE_PANELS];
     const uint8_t *panels[TILE_PANELS];
 } Tile;
 
 typedef floats Sums[TILE_PANELS];
+
+INLINE int64_t first_output_of(const Tile *tile, int p) { return tile->parts[p]->first_output + tile->numbers[p] * LANES; }
+INLINE int64_t outputs_of(const Tile *tile, int p) { return least(LANES, tile->parts[p]->rows - tile->numbers[p] * LANES); }
 
 INLINE void prefetch(const uint8_t *place, const int size) {
     UNROLLED for (int at = 0; at < size; at += 64) __builtin_prefetch(place + PREFETCH_AHEAD + at);
@@ -17,41 +20,58 @@ INLINE void prefetch(const uint8_t *place, const int size) {
 
 // Formats of codes: a block is unpacked into registers once, and every row of the strip passes it.
 
-INLINE floats add_block(floats sums, const Codes *codes, const Rounded *x, const Format format) {
-    const int halves = format == Q6_K ? 2 : 1, quads = QUADS / halves;
-    const int fitting = HAS_SHORT_SUMS ? 128 / (LAYOUTS[format].highest + 1) : quads, run = fitting ? fitting : 1;
-    UNROLLED for (int half = 0; half < halves; half++) {
-        ints total = {0}, running = {0};
-        UNROLLED for (int q = half * quads; q < (half + 1) * quads; q++) {
-            running = add_quads(running, codes->quads[q], word_at(x->steps + 4 * q));
-            if ((q + 1) % run == 0 || (q + 1) % quads == 0) {
-                total += settled(running);
-                running = (ints){0};
-            }
+// The exact products of one row with the held panels, for each half that has a scale of its own.
+typedef struct {
+    ints of[HELD_PANELS][2];
+} Dots;
+
+INLINE int halves_of(const Format format) { return format == Q6_K ? 2 : 1; }
+
+INLINE Dots dots_of(const Codes *codes, const Rounded *x, const Format format) {
+    const int quads = QUADS / halves_of(format), highest = LAYOUTS[format].highest;
+    // So many quads can be added before they must settle.
+    const int run = !HAS_SHORT_SUMS ? quads : highest < 16 ? 8 : highest < 32 ? 4 : highest < 64 ? 2 : 1;
+    Dots dots = {0};
+    ints running[HELD_PANELS] = {0};
+    UNROLLED for (int q = 0; q < QUADS; q++)
+        UNROLLED for (int p = 0; p < HELD_PANELS; p++) {
+            running[p] = add_quads(running[p], codes[p].quads[q], word_at(x->steps + 4 * q), q % run == 0);
+            PIN(running[p]);
+            if ((q + 1) % run) continue;
+            dots.of[p][q / quads] += settled(running[p]);
+            PIN(dots.of[p][q / quads]);
         }
-        if (LAYOUTS[format].has_minimum)
-            sums = sums + codes->minimum * x->offsets[0] + codes->scales[0] * (to_floats(total) * x->scale);
-        else
-            sums += codes->scales[half] * (to_floats(total) * x->scale + x->offsets[half]);
-    }
-    return sums;
+    return dots;
+}
+
+INLINE void add_dots(floats *sums, const Dots *dots, const Codes *codes, const Rounded *x, const Format format) {
+    UNROLLED for (int p = 0; p < HELD_PANELS; p++)
+        UNROLLED for (int half = 0; half < halves_of(format); half++) {
+            floats product = to_floats(dots->of[p][half]) * x->scale;
+            if (LAYOUTS[format].has_minimum)
+                sums[p] = sums[p] + codes[p].minimum * x->offsets[0] + codes[p].scales[0] * product;
+            else
+                sums[p] += codes[p].scales[half] * (product + x->offsets[half]);
+        }
 }
 
 INLINE void multiply_codes(Sums *restrict sums, const Tile *tile, const Rounded *x, int64_t rows, const Format format) {
     const int size = LAYOUTS[format].size * LANES * BLOCK / LAYOUTS[format].columns;
     memset(sums, 0, rows * sizeof *sums);
-    for (int64_t block = 0, blocks = tile->part->columns / BLOCK; block < blocks; block++, x += rows)
+    for (int64_t block = 0, blocks = tile->parts[0]->columns / BLOCK; block < blocks; block++, x += rows)
         for (int first = 0; first < TILE_PANELS; first += HELD_PANELS) {
             Codes codes[HELD_PANELS];
             UNROLLED for (int p = 0; p < HELD_PANELS; p++) {
                 prefetch(tile->panels[first + p] + block * size, size);
                 codes[p] = codes_of(tile->panels[first + p], block, format);
             }
-            int64_t r = 0;
-            do {
-                UNROLLED for (int p = 0; p < HELD_PANELS; p++)
-                    sums[r][first + p] = add_block(sums[r][first + p], &codes[p], x + r, format);
-            } while (++r < rows);
+            // A row is scaled while the next is multiplied, since each step of the scaling waits for the last.
+            Dots dots = dots_of(codes, x, format);
+            for (int64_t r = 1; r < rows; r++) {
+                add_dots(sums[r - 1] + first, &dots, codes, x + r - 1, format);
+                dots = dots_of(codes, x + r, format);
+            }
+            add_dots(sums[rows - 1] + first, &dots, codes, x + rows - 1, format);
         }
 }
 
@@ -82,16 +102,18 @@ INLINE void add_pair_of_columns(Sums *sums, const Tile *tile, int64_t pair, cons
 }
 
 INLINE void multiply_bf16(Sums *sums, const Tile *tile, const uint8_t *x, const int rows) {
-    const int64_t size = input_block_size(BF16), pairs = pieces(tile->part->columns, 2);
-    for (int64_t pair = 0; pair < pairs; x += (rows - 1) * size)
+    const int64_t size = input_block_size(BF16), pairs = pieces(tile->parts[0]->columns, 2);
+    for (int64_t pair = 0; pair < pairs; x += (rows - 1) * size) {
+        const uint8_t *next = x + rows * size;
         for (int64_t end = least(pair + BLOCK / 2, pairs); pair < end; pair++, x += size / (BLOCK / 2)) {
-            if (rows > 4) __builtin_prefetch(x + rows * size + pair % (BLOCK / 2) * (rows - 1) * size / (BLOCK / 2));
+            if (rows > 4) __builtin_prefetch(next += rows * size / (BLOCK / 2));
             add_pair_of_columns(sums, tile, pair, x, rows);
         }
+    }
 }
 
 INLINE void multiply_fp8(Sums *sums, const Tile *tile, const float *x, const floats *scales, const int rows) {
-    const Part *part = tile->part;
+    const Part *part = tile->parts[0];
     for (int64_t column = 0; column < part->columns; scales += TILE_PANELS)
         for (int64_t end = least(column + part->block_columns, part->columns); column < end; column++) {
             floats weights[TILE_PANELS];
@@ -115,7 +137,7 @@ INLINE void multiply_floats(Sums *out, const Tile *tile, const void *x, const fl
 
 static APART void multiply_strip(Sums *sums, const Tile *tile, const void *x, const floats *scales, int64_t rows) {
 #define CODES(format) case format: return multiply_codes(sums, tile, x, rows, format)
-    switch (tile->part->format) {
+    switch (tile->parts[0]->format) {
         CODES(MXFP4); CODES(Q4_0); CODES(Q4_1); CODES(Q5_0); CODES(Q5_1); CODES(Q8_0); CODES(Q4_K); CODES(Q5_K); CODES(Q6_K);
     }
 #define FLOATS(count) case count: if (count <= STRIP_ROWS) multiply_floats(sums, tile, x, scales, count); return
@@ -125,40 +147,45 @@ static APART void multiply_strip(Sums *sums, const Tile *tile, const void *x, co
     }
 }
 
-static void store_sums(float *out, int64_t stride, const Sums *sums, const Tile *tile, const bf16 *bias, int64_t rows) {
+// The sums of a group's rows. `bias` is [experts, `outputs`].
+static void multiply_tile(Sums *sums, Tile *tile, const Group *group, const uint8_t *prepared, const bf16 *bias,
+                          int64_t outputs) {
+    const Part *part = tile->parts[0];
+    int64_t spans = part->format == FP8 ? pieces(part->columns, part->block_columns) : 0;
+    Sums scales[spans + 1];
     for (int p = 0; p < TILE_PANELS; p++) {
-        int64_t at = tile->part->first_output + tile->numbers[p] * LANES;
-        int64_t count = least(LANES, tile->part->rows - tile->numbers[p] * LANES);
+        tile->panels[p] = panel_of(tile->parts[p], group->expert, tile->numbers[p]);
+        for (int64_t i = 0; i < spans; i++)
+            scales[i][p] = fp8_scales(tile->parts[p], group->expert, tile->numbers[p], i * part->block_columns);
+    }
+    for (int64_t done = 0, most_rows = strip_rows(part->format); done < group->count; done += most_rows)
+        multiply_strip(sums + done, tile, prepared + (group->first + done) * input_size(part), spans ? *scales : NULL,
+                       least(most_rows, group->count - done));
+    for (int p = 0; bias && p < TILE_PANELS; p++) {
         floats added = {0};
-        if (bias) widen_all((float *)&added, bias + at, count);
-        for (int64_t r = 0; r < rows; r++) {
-            floats row = sums[r][p] + added;
-            count == LANES ? memcpy(out + r * stride + at, &row, sizeof row) : memcpy(out + r * stride + at, &row, count * sizeof(float));
+        widen_all((float *)&added, bias + group->expert * outputs + first_output_of(tile, p), outputs_of(tile, p));
+        for (int64_t r = 0; r < group->count; r++) sums[r][p] += added;
+    }
+}
+
+static void store_sums(float *out, int64_t stride, const Sums *sums, const Tile *tile, int64_t rows) {
+    for (int p = 0; p < TILE_PANELS; p++) {
+        float *own = out + first_output_of(tile, p);
+        for (int64_t r = 0, count = outputs_of(tile, p); r < rows; r++, own += stride) {
+            if (count == LANES)
+                *(floats *)own = sums[r][p];
+            else
+                memcpy(own, &sums[r][p], count * sizeof(float));
+            __builtin_prefetch(own + LANES, 1, 2);  // for the next tile
         }
     }
 }
 
 INLINE int64_t tiles_of(const Part *part) { return pieces(part->rows, LANES * TILE_PANELS); }
 
-static void multiply_tile(float *out, int64_t stride, const Part *part, int64_t index, const Group *group,
-                          const uint8_t *prepared, const bf16 *bias) {
-    // Panels from far apart: a core reads several long streams faster than it reads one.
-    Tile tile = {part, group->expert};
-    for (int p = 0; p < TILE_PANELS; p++) {
-        tile.numbers[p] = least(index + p * tiles_of(part), pieces(part->rows, LANES) - 1);
-        tile.panels[p] = panel_of(part, group->expert, tile.numbers[p]);
-    }
-    int64_t scale_count = part->format == FP8 ? pieces(part->columns, part->block_columns) * TILE_PANELS : 0;
-    floats scales[scale_count + 1];
-    for (int64_t i = 0; i < scale_count; i++)
-        scales[i] = fp8_scales(part, tile.expert, tile.numbers[i % TILE_PANELS], i / TILE_PANELS * part->block_columns);
-
-    _Alignas(64) Sums sums[MOST_GROUP_ROWS];
-    for (int64_t first = group->first, end = first + group->count; first < end; first += strip_rows(part->format)) {
-        int64_t rows = least(strip_rows(part->format), end - first);
-        multiply_strip(sums, &tile, prepared + first * input_size(part), scale_count ? scales : NULL, rows);
-        store_sums(out + first * stride, stride, sums, &tile, bias ? bias + tile.expert * stride : NULL, rows);
-    }
+// Panels from far apart: a core reads several long streams faster than it reads one.
+INLINE Tile tile_of(const Part *part, int64_t index) {
+    return (Tile){{part, part}, {index, least(index + tiles_of(part), pieces(part->rows, LANES) - 1)}};
 }
 
 // Waits until every input is prepared, and returns once every output is there. `bias` is [experts, outputs].
@@ -177,7 +204,12 @@ static void multiply(Team *team, float *out, const Inputs *inputs, const bf16 *b
             task -= tiles_of(part) * grouping->count;
             if (has_own_input(weights, part + 1 - weights->parts)) prepared += grouping->rows * input_size(part);
         }
-        multiply_tile(out, weights->outputs, part, task % tiles_of(part), grouping->groups + task / tiles_of(part), prepared, bias);
+        int64_t turn = quotient(task, tiles_of(part));
+        const Group *group = grouping->groups + turn;
+        Tile tile = tile_of(part, task - turn * tiles_of(part));
+        _Alignas(64) Sums sums[MOST_GROUP_ROWS];
+        multiply_tile(sums, &tile, group, prepared, bias, weights->outputs);
+        store_sums(out + group->first * weights->outputs, weights->outputs, sums, &tile, group->count);
     }
     meet(team);
 }
@@ -185,7 +217,7 @@ static void multiply(Team *team, float *out, const Inputs *inputs, const bf16 *b
 // Each thread prepares its own rows of `x`, and so needs no barrier after writing them.
 static void project(Team *team, float *out, const float *x, int64_t rows, const Weights *weights, const bf16 *bias) {
     Grouping grouping = in_groups(team, rows, rows_of_a_group(weights));
-    Inputs inputs = inputs_for(team, weights, &grouping);
+    Inputs inputs = inputs_for(team, PREPARED, weights, &grouping);
     FOR_OWN(r, team, rows) prepare(&inputs, r, x + r * weights->inputs);
     multiply(team, out, &inputs, bias);
 }

@@ -21,7 +21,7 @@ class Nodes(Structure):
 class Part(Structure):
     _fields_ = (
         ("panels", c_void_p),
-        *_each(c_int64, "format rows columns margin first_output"),
+        *_each(c_int64, "format rows columns panel_size margin first_output"),
         ("scales", c_void_p),
         *_each(c_int64, "block_rows block_columns scale_rows first_row"),
     )
@@ -95,7 +95,21 @@ def open_library(path: Path) -> ctypes.CDLL:
         "gate": [at, at, at, at, count, to(Gate)],
         "experts": [at, at, at, at, at, count, count, to(Feed)],
         "attend": [at, at, at, at, count, count, to(Cache), to(Paging), count, c_float],
-        "run_blocks": [at, at, at, at, count, count, to(Block), count, c_float, to(Cache), to(Paging), at],
+        "run_blocks": [
+            at,
+            at,
+            at,
+            at,
+            count,
+            count,
+            to(Block),
+            count,
+            c_float,
+            to(Cache),
+            at,
+            to(Paging),
+            at,
+        ],
     }
     library = ctypes.CDLL(str(path))
     for name, parameters in (infallible | allocating).items():

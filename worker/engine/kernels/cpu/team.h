@@ -5,7 +5,7 @@ enum { MOST_THREADS = 512, SPINS_BEFORE_YIELDING = 200, PRODUCTS_WORTH_THREADS =
 
 // Memory that is kept from call to call, one piece for each purpose.
 typedef enum {
-    STREAM, BLOCK_OUTPUT, NORMED, PREPARED, PROJECTED, ROW, GROUPS,
+    STREAM, BLOCK_OUTPUT, NORMED, PREPARED, PREPARED_INNER, PROJECTED, ROW, GROUPS,
     LOGITS, CHOSEN, SHARES, ORDER, EXPERT_OUTPUTS,
     BUNDLES, PARTIALS, ATTENTION_TILES, PURPOSES,
 } Purpose;
@@ -93,25 +93,29 @@ INLINE float *shared_floats(Team *team, Purpose purpose, int64_t count) {
                  i##_end = pieces((count) * ((team)->index + 1), (team)->size); i < i##_end; i++)
 
 typedef struct {
-    int64_t count, helped, current;
+    int64_t count, current;
+    int64_t visited, first, end;  // the shares that it has turned to, and the last of them
+    _Atomic int64_t *taken;
 } Tasks;
 
 static int take_task(const Team *team, Tasks *tasks) {
     if (team->size == 1) return ++tasks->current < tasks->count;
-    for (; tasks->helped < team->size; tasks->helped++) {
-        int64_t owner = (team->index + tasks->helped) % team->size;
-        _Atomic int64_t *taken = &team->workspace->members[owner].taken[team->phase & 1];
-        int64_t first = tasks->count * owner / team->size, count = tasks->count * (owner + 1) / team->size - first;
-        if (atomic_load_explicit(taken, memory_order_relaxed) >= count) continue;
-        tasks->current = first + atomic_fetch_add_explicit(taken, 1, memory_order_relaxed);
-        if (tasks->current < first + count) return 1;
+    for (;;) {
+        if (tasks->taken && tasks->first + atomic_load_explicit(tasks->taken, memory_order_relaxed) < tasks->end) {
+            tasks->current = tasks->first + atomic_fetch_add_explicit(tasks->taken, 1, memory_order_relaxed);
+            if (tasks->current < tasks->end) return 1;
+        }
+        if (tasks->visited == team->size) return 0;
+        int64_t owner = (team->index + tasks->visited++) % team->size;
+        tasks->taken = &team->workspace->members[owner].taken[team->phase & 1];
+        tasks->first = tasks->count * owner / team->size;
+        tasks->end = tasks->count * (owner + 1) / team->size;
     }
-    return 0;
 }
 
 // A thread's own share in order, which keeps its reads sequential, and then what others have left.
 // At most one such loop between two barriers.
-#define FOR_TASKS(tasks, team, count) for (Tasks tasks = {count, 0, -1}; take_task(team, &tasks);)
+#define FOR_TASKS(tasks, team, count) for (Tasks tasks = {count, -1}; take_task(team, &tasks);)
 
 // `products` is roughly how many the job has. Returns 0 if memory ran out.
 static int run_team(Workspace *workspace, int64_t products, void (*work)(Team *, const void *), const void *job) {

@@ -161,8 +161,9 @@ enum { HAS_SIGNED_CODES = 1 };
 enum { HAS_SIGNED_CODES = 0 };
 #endif
 
-INLINE ints add_quads(ints sums, words codes, uint32_t quad) {
+INLINE ints add_quads(ints sums, words codes, uint32_t quad, const int is_first) {
     words x = (words){0} + quad;
+    if (is_first) sums = (ints){0};
 #if defined(DOT_OF_QUADS)
     return (ints)DOT_OF_QUADS((raw)sums, (raw)codes, (raw)x);
 #elif defined(X86)
@@ -185,6 +186,15 @@ INLINE ints settled(ints sums) {
     return sums;
 #endif
 }
+
+// Keeps the compiler from regrouping the sums around `v`, for which it would run out of registers.
+#if defined(X86)
+#define PIN(v) __asm__ volatile("" : "+v"(v))
+#elif defined(NEON)
+#define PIN(v) __asm__ volatile("" : "+w"(v))
+#else
+#define PIN(v) (void)(v)
+#endif
 
 INLINE void pause_briefly(void) {
 #if defined(__x86_64__)
