@@ -1,0 +1,76 @@
+"""How far the built-in engine and llama.cpp stray from bfloat16 logits, on the same quantised files."""
+
+import argparse
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM
+
+from benchmarks.common import check, scratch_state
+from tests.support.ranks import ranks_of
+
+CHUNK_TOKENS = 256
+# llama-perplexity scores the second half of a chunk, and stores nothing further below a token's best logit.
+SCORED, RANGE = slice(CHUNK_TOKENS // 2, -1), 16
+TEXT = Path(__file__).parents[1] / "docs" / "architecture.md"
+
+
+def of_llama_cpp(program: Path, model: Path, text: Path, chunks: int, dump: Path) -> tuple[Tensor, Tensor]:
+    """The chunks of tokens that it made of the text, and its log-probabilities."""
+    options = ["-m", model, "-f", text, "-c", CHUNK_TOKENS, "--chunks", chunks, "--kl-divergence-base", dump]
+    subprocess.run([program, *map(str, options)], check=True, capture_output=True)
+    with dump.open("rb") as file:
+        file.seek(len("_logits_"))
+        length, vocabulary, count = np.fromfile(file, np.int32, 3)
+        tokens = np.fromfile(file, np.int32, count * length).reshape(count, length)
+        rows = np.fromfile(file, np.uint16).reshape(-1, 4 + vocabulary + vocabulary % 2)
+    scales, lowest = rows[:, :4].copy().view(np.float32).T[..., None]
+    return torch.from_numpy(tokens).long(), torch.from_numpy(rows[:, 4 : 4 + vocabulary] * scales + lowest)
+
+
+def as_stored(logits: Tensor) -> Tensor:
+    logprobs = logits.float().log_softmax(1)
+    return logprobs.maximum(logprobs.amax(1, keepdim=True) - RANGE)
+
+
+def divergence(exact: Tensor, other: Tensor) -> float:
+    """Kullback-Leibler's, in nats a token."""
+    exact, other = exact.log_softmax(1), other.log_softmax(1)
+    return float((exact.exp() * (exact - other)).sum(1).mean())
+
+
+@torch.inference_mode()
+def main(arguments: argparse.Namespace, scratch: Path) -> bool:
+    results, exact = [], None
+    for path in arguments.files:
+        tokens, theirs = of_llama_cpp(
+            arguments.llama_perplexity, path, arguments.text, arguments.chunks, scratch / "logits"
+        )
+        if exact is None:
+            oracle = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.bfloat16)
+            exact = torch.cat([as_stored(oracle(chunk[None]).logits[0, SCORED]) for chunk in tokens])
+        with ranks_of(path, torch.bfloat16) as ranks:
+            ours = torch.cat(
+                [as_stored(ranks.logits(chunk, step_tokens=64)[SCORED]) for chunk in tokens.tolist()]
+            )
+        own, other = divergence(exact, ours), divergence(exact, theirs)
+        results.append(
+            check(f"{path.name}, {len(exact)} tokens: {own:.5f} / {other:.5f}", own / other, at_most=1.1)
+        )
+    return all(results)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("llama_perplexity", type=Path)
+    parser.add_argument("model", help="the hub id or folder that the files were made from")
+    parser.add_argument("files", type=Path, nargs="+", help="GGUF files of a model that adds no start token")
+    parser.add_argument("--text", type=Path, default=TEXT)
+    parser.add_argument("--chunks", type=int, default=8)
+    parsed = parser.parse_args()
+    with scratch_state() as folder:
+        sys.exit(0 if main(parsed, folder) else 1)
