@@ -1,46 +1,118 @@
 // Prints what the kernels make of seeded noise, for builds that Python cannot load.
-#include <stdio.h>
-
+// Every buffer has its exact size, so that the address sanitizer sees any step past it.
 #include "kernels.c"
 
-enum { ROWS = 7, INNER = 23, WIDTH = 101, HEADS = 4, KV_HEADS = 2, DIM = 44, PAGES = 3 };
+#include <stdio.h>
 
-static float draw(void) {
+enum { EXPERTS = 3, HEADS = 4, KV_HEADS = 2, PAGE = 16, PAGES = 11, START = 140, FP8_HEIGHT = 6, FP8_WIDTH = 24 };
+
+static uint32_t draw(void) {
     static uint32_t state = 1;
-    state = state * 1664525 + 1013904223;
-    return (float)(state >> 8) / (1 << 23) - 1;
+    return (state = state * 1664525 + 1013904223) >> 8;
 }
 
-static void fill(bf16 *values, size_t bytes, float scale) {
-    for (size_t i = 0; i < bytes / 2; i++) values[i] = narrow(draw() * scale);
+static float uniform(void) { return (float)draw() / (1 << 23) - 1; }
+
+static bf16 *noise(int64_t count, float scale) {
+    bf16 *values = malloc(count * sizeof(bf16));
+    for (int64_t i = 0; i < count; i++) values[i] = narrow(uniform() * scale);
+    return values;
 }
 
-static void print(const bf16 *values, size_t bytes) {
-    for (size_t i = 0; i < bytes / 2; i++) printf("%g\n", widen(values[i]));
+static float *wide_noise(int64_t count, float scale) {
+    float *values = malloc(count * sizeof(float));
+    for (int64_t i = 0; i < count; i++) values[i] = uniform() * scale;
+    return values;
 }
 
-#define NOISE(name, count, scale) bf16 name[count]; fill(name, sizeof name, scale)
+// Random codes, with scales that keep a product near 1.
+static uint8_t *stored_rows(Format format, int64_t size) {
+    static const uint16_t SCALES[] = {[Q4_0] = 0x2400, 0x2000, 0x2000, 0x1c00, 0x1400, 0x0800, 0x0400, 0x0400};
+    if (format == BF16) return (uint8_t *)noise(size / 2, 0.15f);
+    uint8_t *data = malloc(size);
+    for (int64_t i = 0; i < size; i++) data[i] = draw() >> 8 & (format == FP8 ? 0xfe : 0xff);
+    for (int64_t at = format == Q6_K ? 208 : 0; format >= Q4_0 && at < size; at += LAYOUTS[format].size) {
+        uint16_t scale = (uint16_t)(SCALES[format] | (draw() & 0x83ff));
+        for (int i = 0; i <= LAYOUTS[format].has_minimum; i++) memcpy(data + at + 2 * i, &scale, 2);
+    }
+    return data;
+}
+
+static Weights *matrix(Format format, int64_t count, int64_t rows, int64_t inputs) {
+    int64_t block = has_codes(format) ? LAYOUTS[format].columns : 1, columns = round_up(inputs, block);
+    int64_t stride = columns / block * (format == BF16 ? 2 : format == MXFP4 ? 16 : LAYOUTS[format].size);
+    int64_t size = panel_size(format, columns), scale_rows = pieces(rows, FP8_HEIGHT);
+    Part *part = malloc(sizeof *part);
+    *part = (Part){calloc(count * pieces(rows, LANES), size), format, rows, columns, size, (columns - inputs) / 2, 0,
+                   wide_noise(count * scale_rows * pieces(columns, FP8_WIDTH), 0.002f), FP8_HEIGHT, FP8_WIDTH, scale_rows};
+    uint8_t *exponents = malloc(rows * columns / block);
+    for (int64_t i = 0; i < rows * columns / block; i++) exponents[i] = 120 + draw() % 3;
+    for (int64_t expert = 0; expert < count; expert++)
+        pack(part, expert, stored_rows(format, rows * stride), stride, format == MXFP4 ? exponents : NULL);
+    return memcpy(malloc(sizeof(Weights)), &(Weights){part, 1, inputs, rows}, sizeof(Weights));
+}
+
+static void print(const bf16 *values, int64_t count) {
+    for (int64_t i = 0; i < count; i++) printf("%g ", widen(values[i]));
+    puts("");
+}
+
+static void run(Workspace *workspace, Format format, int64_t rows, int64_t width, int64_t inner, int64_t dim, int64_t itemsize) {
+    int64_t qkv_width = (HEADS + 2 * KV_HEADS) * dim, side = PAGES * KV_HEADS * PAGE * dim;
+    bf16 *x = noise(rows * width, 1), *residual = noise(rows * width, 1), *out = noise(rows * width, 1);
+    Norm norm = {noise(width, 1), 1e-5f}, head_norm = {noise(dim, 1), 1e-5f};
+    Feed dense = {matrix(format, 1, 2 * inner, width), matrix(format, 1, width, inner), noise(2 * inner, 1), NULL, 0, 1, SITU, 2, 3};
+    Feed routed = {matrix(format, EXPERTS, 2 * inner, width), matrix(format, EXPERTS, width, inner), NULL,
+                   noise(EXPERTS * width, 1), 1, EXPERTS, GPT_OSS, 2, 2};
+    Gate how = {noise(4 * width, 0.1f), NULL, (float[]){9, 5, 0, 7}, 2, 4, width, 3, SIGMOID, 1, 1, 1, 1};
+    Block blocks[] = {
+        {norm, matrix(format, 1, qkv_width, width), matrix(format, 1, width, HEADS * dim), noise(qkv_width, 1), head_norm, head_norm},
+        {norm, .dense = &dense, .experts = &routed, .gate = &how},
+    };
+
+    uint8_t *pages = malloc(2 * side * itemsize);
+    Cache cache = {pages, pages + side * itemsize, itemsize, KV_HEADS, PAGE, dim};
+    for (int64_t at = 0; at < 2 * side; at += dim) store_entry(pages + at * itemsize, wide_noise(dim, 1), &cache);
+    int64_t table[PAGES], positions[rows], owners[rows], slots[rows], ids[rows], chosen[3 * rows];
+    for (int64_t page = 0; page < PAGES; page++) table[page] = page * 7 % PAGES;
+    for (int64_t r = 0; r < rows; r++) {
+        positions[r] = START + r, owners[r] = 0, ids[r] = width - 1 - r;
+        slots[r] = table[positions[r] / PAGE] * PAGE + positions[r] % PAGE;
+    }
+    Paging paging = {positions, owners, table, slots, PAGES};
+    float *rotations = wide_noise(rows * dim, 1), shares[3 * rows], values[rows * HEADS * dim], weights[rows * HEADS];
+    bf16 *qkv = noise(rows * qkv_width, 1), *queries = noise(rows * HEADS * dim, 1), *both = noise(rows * 2 * inner, 1);
+
+    linear(workspace, both, sizeof(bf16), x, residual, rows, &norm, dense.gate_and_up, NULL);
+    print(both, rows * 2 * inner);
+    bf16 *activations = noise(rows * inner, 1);
+    gated(activations, both, rows, inner, &dense);
+    print(activations, rows * inner);
+    embed(activations, ids, rows, dense.down);
+    print(activations, rows * inner);
+    add_norm(out, x, residual, rows, width, &norm);
+    print(out, rows * width);
+    gate(workspace, chosen, shares, x, rows, &how);
+    experts(workspace, out, x, chosen, shares, rows, 3, &routed);
+    print(out, rows * width);
+    rotate_and_cache(queries, qkv, rotations, rows, HEADS, &cache, &paging);
+    print(queries, rows * HEADS * dim);
+    attend(workspace, values, weights, wide_noise(rows * HEADS * dim, 1), rows, HEADS, &cache, &paging, 70, 0.5f);
+    narrow_all(queries, values, rows * HEADS * dim);
+    print(queries, rows * HEADS * dim);
+    run_blocks(workspace, out, x, residual, rows, width, blocks, 2, 0.5f, &cache, &pages, &paging, rotations);
+    print(out, rows * width);
+}
 
 int main(void) {
     puts(instructions());
-    NOISE(x, ROWS * WIDTH, 1); NOISE(residual, ROWS * WIDTH, 1); NOISE(gain, WIDTH, 1); NOISE(out, ROWS * WIDTH, 1);
-    NOISE(gate_and_up, 2 * INNER * WIDTH, 0.3f); NOISE(down, WIDTH * INNER, 0.3f);
-    mlp_block(out, x, residual, gain, gate_and_up, down, ROWS, WIDTH, INNER, 1e-5f);
-    print(out, sizeof out);
-
-    NOISE(qkv, (HEADS + 2 * KV_HEADS) * DIM * WIDTH, 0.3f); NOISE(output, WIDTH * HEADS * DIM, 0.3f);
-    NOISE(keys, PAGES * KV_HEADS * PAGE_TOKENS * DIM, 1); NOISE(values, PAGES * KV_HEADS * PAGE_TOKENS * DIM, 1);
-    float rotation[DIM];
-    for (int i = 0; i < DIM; i++) rotation[i] = draw();
-    int64_t pages[PAGES] = {2, 0, 1}, owner = 0, position = 37, slot = PAGE_TOKENS + 5;
-    attention_block(out, x, residual, gain, qkv, output, rotation, (uint8_t *)keys, (uint8_t *)values, 2, &slot,
-                    pages, &owner, &position, PAGES, 1, WIDTH, HEADS, KV_HEADS, DIM, 1e-5f);
-    print(out, WIDTH * sizeof(bf16));
-
-    fp8 narrow_keys[sizeof keys / 2], narrow_values[sizeof values / 2];
-    store(narrow_keys, 1, keys, sizeof narrow_keys);
-    store(narrow_values, 1, values, sizeof narrow_values);
-    attention_block(out, x, residual, gain, qkv, output, rotation, narrow_keys, narrow_values, 1, &slot, pages,
-                    &owner, &position, PAGES, 1, WIDTH, HEADS, KV_HEADS, DIM, 1e-5f);
-    print(out, WIDTH * sizeof(bf16));
+    for (Format format = BF16; format <= Q6_K; format++)
+        for (int is_odd = 0; is_odd < 2; is_odd++) {
+            Workspace *workspace = new_workspace(&(Nodes){0});
+            if (is_odd)
+                run(workspace, format, 19 - format, 101, 23, 44, 1 + format % 2);
+            else
+                run(workspace, format, 1 + format % 3, 256, 256, 64, 2);
+            free_workspace(workspace);
+        }
 }

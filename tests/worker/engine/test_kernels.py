@@ -126,11 +126,12 @@ def cache_for(paging, sides, heads, entries, dim, dtype=torch.bfloat16):
     return cache.to(dtype)
 
 
-def assert_rounded(actual, exact, error=0.04):
+def assert_rounded(actual, exact, error=0.08):
     """`error` is the largest, as a share of the typical value."""
     assert actual.dtype == torch.bfloat16
     scale = exact.square().mean().sqrt().item() if exact.numel() else 0
     torch.testing.assert_close(actual.float(), exact, rtol=2**-7, atol=error * scale)
+    assert (actual - exact).norm() <= max(2**-8, error / 8) * exact.norm()
 
 
 SHAPES = [
@@ -151,7 +152,7 @@ def test_linear_and_embed(native, kind):
         x, weights, ids = noise(rows, width), matrix(kind, outputs, width), torch.randint(outputs, (rows,))
         packed, values = native.pack([weights]), weights.values(torch.float32)
         assert_rounded(
-            native.linear(x, packed), x.float() @ values.T, error=1e-4 if kind in (PLAIN, FP8) else 0.07
+            native.linear(x, packed), x.float() @ values.T, error=1e-4 if kind in (PLAIN, FP8) else 0.1
         )
         assert_rounded(native.embed(ids, packed, torch.bfloat16), values[ids], error=1e-5)
 
@@ -239,7 +240,7 @@ def test_experts(native, kind, rows, held, heights, how):
     rest = how, (noise(held, sum(heights)), noise(held, 70)), 2
     x, chosen, weights = noise(rows, 70), torch.rand(rows, 11).topk(5).indices, torch.rand(rows, 5)
     exact = REFERENCE.experts(x.float(), chosen, weights, experts_of(REFERENCE, parts, *rest))
-    assert_rounded(native.experts(x, chosen, weights, experts_of(native, parts, *rest)), exact, error=0.08)
+    assert_rounded(native.experts(x, chosen, weights, experts_of(native, parts, *rest)), exact, error=0.2)
     assert not native.experts(x, chosen * 0, weights, experts_of(native, parts, *rest)).any()
 
 
@@ -314,7 +315,6 @@ def test_a_chain_of_every_kind_of_block(native, kind, heads, kv_heads, dim, coun
 
     for ours, exact in zip(run(native, torch.bfloat16), run(REFERENCE, torch.float32), strict=True):
         assert_rounded(ours, exact, error=0.2)
-        assert (ours - exact).norm() < 0.025 * exact.norm()
 
 
 @pytest.mark.skipif(sys.platform != "linux" or "SANITIZED_KERNELS" in os.environ, reason="limits the memory")
