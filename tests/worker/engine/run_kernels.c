@@ -43,8 +43,9 @@ static Weights *matrix(Format format, int64_t count, int64_t rows, int64_t input
     int64_t stride = columns / block * (format == BF16 ? 2 : format == MXFP4 ? 16 : LAYOUTS[format].size);
     int64_t size = panel_size(format, columns), scale_rows = pieces(rows, FP8_HEIGHT);
     Part *part = malloc(sizeof *part);
-    *part = (Part){calloc(count * pieces(rows, LANES), size), format, rows, columns, size, (columns - inputs) / 2, 0,
-                   wide_noise(count * scale_rows * pieces(columns, FP8_WIDTH), 0.002f), FP8_HEIGHT, FP8_WIDTH, scale_rows};
+    float *scales = wide_noise(count * scale_rows * pieces(columns, FP8_WIDTH), 0.002f);
+    *part = (Part){calloc(count * pieces(rows, LANES), size), format, rows, columns, size, (columns - inputs) / 2,
+                   .scales = scales, FP8_HEIGHT, FP8_WIDTH, scale_rows};
     uint8_t *exponents = malloc(rows * columns / block);
     for (int64_t i = 0; i < rows * columns / block; i++) exponents[i] = 120 + draw() % 3;
     for (int64_t expert = 0; expert < count; expert++)
@@ -57,16 +58,19 @@ static void print(const bf16 *values, int64_t count) {
     puts("");
 }
 
-static void run(Workspace *workspace, Format format, int64_t rows, int64_t width, int64_t inner, int64_t dim, int64_t itemsize) {
+static void run(Workspace *workspace, Format format, int64_t rows, int64_t width, int64_t inner, int64_t dim,
+                int64_t itemsize) {
     int64_t qkv_width = (HEADS + 2 * KV_HEADS) * dim, side = PAGES * KV_HEADS * PAGE * dim;
     bf16 *x = noise(rows * width, 1), *residual = noise(rows * width, 1), *out = noise(rows * width, 1);
     Norm norm = {noise(width, 1), 1e-5f}, head_norm = {noise(dim, 1), 1e-5f};
-    Feed dense = {matrix(format, 1, 2 * inner, width), matrix(format, 1, width, inner), noise(2 * inner, 1), NULL, 0, 1, SITU, 2, 3};
+    Feed dense = {matrix(format, 1, 2 * inner, width), matrix(format, 1, width, inner), noise(2 * inner, 1),
+                  NULL, 0, 1, SITU, 2, 3};
     Feed routed = {matrix(format, EXPERTS, 2 * inner, width), matrix(format, EXPERTS, width, inner), NULL,
                    noise(EXPERTS * width, 1), 1, EXPERTS, GPT_OSS, 2, 2};
     Gate how = {noise(4 * width, 0.1f), NULL, (float[]){9, 5, 0, 7}, 2, 4, width, 3, SIGMOID, 1, 1, 1, 1};
     Block blocks[] = {
-        {norm, matrix(format, 1, qkv_width, width), matrix(format, 1, width, HEADS * dim), noise(qkv_width, 1), head_norm, head_norm},
+        {norm, matrix(format, 1, qkv_width, width), matrix(format, 1, width, HEADS * dim), noise(qkv_width, 1),
+         head_norm, head_norm},
         {norm, .dense = &dense, .experts = &routed, .gate = &how},
     };
 

@@ -91,7 +91,8 @@ static void choose_experts(Team *team, const Choices *choices, const float *x, c
 }
 
 // Sorts the choices of held experts by expert. `places` says where each went, or -1, and `sources` whose it is.
-static Grouping sort_choices(const Team *team, int32_t *places, int32_t *sources, const Choices *choices, const Feed *feed) {
+static Grouping sort_choices(const Team *team, int32_t *places, int32_t *sources, const Choices *choices,
+                             const Feed *feed) {
     int64_t total = choices->rows * choices->count, limit = rows_of_a_feed(feed), next[feed->count + 1];
     memset(next, 0, sizeof next);
     for (int64_t i = 0; i < total; i++) {

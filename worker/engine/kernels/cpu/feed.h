@@ -39,7 +39,9 @@ static void activate(float *restrict out, const float *gates, int64_t width, con
     *(floats *)(out + i) = activated(gate, up, feed);
 }
 
-INLINE int64_t rows_of_a_feed(const Feed *feed) { return least(rows_of_a_group(feed->gate_and_up), rows_of_a_group(feed->down)); }
+INLINE int64_t rows_of_a_feed(const Feed *feed) {
+    return least(rows_of_a_group(feed->gate_and_up), rows_of_a_group(feed->down));
+}
 
 static void activate_by_row(Team *team, const Inputs *inner, const Inputs *inputs, const Feed *feed) {
     int64_t width = feed->down->inputs, rows = inputs->grouping->rows;

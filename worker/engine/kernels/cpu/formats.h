@@ -92,7 +92,9 @@ static void pack_row(uint8_t *panel, int64_t lane, const Part *part, const uint8
         for (int at = 0; at < layout.size;) {
             int size = at >= layout.words_from && at < layout.words_to ? 4 : layout.field;
             uint8_t *place = panel + at * LANES + lane * size;
-            size == 4 ? memcpy(place, block + at, 4) : size == 2 ? memcpy(place, block + at, 2) : memcpy(place, block + at, 1);
+            size == 4   ? memcpy(place, block + at, 4)
+            : size == 2 ? memcpy(place, block + at, 2)
+                        : memcpy(place, block + at, 1);
             at += size;
         }
     }
@@ -116,8 +118,12 @@ typedef struct {
 } Codes;
 
 INLINE words word_field(const uint8_t *block, int64_t at) { return *(const words *)(block + at * LANES); }
-INLINE floats half_field(const uint8_t *block, int64_t at) { return from_halves(*(const shorts *)(block + at * LANES)); }
-INLINE ints byte_field(const uint8_t *block, int64_t at) { return (ints)(word_field(block, at & ~3) >> (int)(at & 3) * 8 & 255); }
+INLINE floats half_field(const uint8_t *block, int64_t at) {
+    return from_halves(*(const shorts *)(block + at * LANES));
+}
+INLINE ints byte_field(const uint8_t *block, int64_t at) {
+    return (ints)(word_field(block, at & ~3) >> (int)(at & 3) * 8 & 255);
+}
 INLINE words bits_of(words quads, int64_t shift, uint32_t mask) { return quads >> (int)shift & mask * 0x01010101; }
 
 INLINE Codes simple_codes(const uint8_t *block, const Format format) {

@@ -21,7 +21,8 @@ typedef struct {
 INLINE int has_codes(int64_t format) { return format > FP8; }
 
 INLINE int64_t input_block_size(int64_t format) {
-    return has_codes(format) ? sizeof(Rounded) : BLOCK * (format == BF16 && MULTIPLIES_PAIRS ? sizeof(bf16) : sizeof(float));
+    return has_codes(format) ? sizeof(Rounded)
+                             : BLOCK * (format == BF16 && MULTIPLIES_PAIRS ? sizeof(bf16) : sizeof(float));
 }
 
 INLINE int64_t input_size(const Part *part) { return pieces(part->columns, BLOCK) * input_block_size(part->format); }
@@ -32,7 +33,8 @@ INLINE int64_t strip_rows(int64_t format) { return has_codes(format) ? MOST_GROU
 // Otherwise it shares the input of the part before it.
 INLINE int has_own_input(const Weights *weights, int64_t index) {
     const Part *part = weights->parts + index;
-    return !index || part->format != part[-1].format || part->margin != part[-1].margin || part->columns != part[-1].columns;
+    return !index || part->format != part[-1].format || part->margin != part[-1].margin ||
+           part->columns != part[-1].columns;
 }
 
 static int64_t inputs_size(const Weights *weights) {

@@ -115,7 +115,8 @@ static void work_on_linear(Team *team, const void *job) {
     float *x = widened(team, it->x, it->rows, width);
     float *out = is_wide ? it->out : shared_floats(team, PROJECTED, it->rows * outputs);
     if (it->norm)
-        FOR_OWN(r, team, it->rows) add_and_normalise(x + r * width, it->x + r * width, it->residual + r * width, it->norm, width);
+        FOR_OWN(r, team, it->rows)
+            add_and_normalise(x + r * width, it->x + r * width, it->residual + r * width, it->norm, width);
     project(team, out, x, it->rows, it->weights, it->bias);
     if (!is_wide) FOR_OWN(r, team, it->rows) narrow_all((bf16 *)it->out + r * outputs, out + r * outputs, outputs);
 }
@@ -175,12 +176,14 @@ static void work_on_attention(Team *team, const void *job) {
 int attend(Workspace *workspace, float *values, float *weights, const float *queries, int64_t rows, int64_t heads,
            const Cache *cache, const Paging *paging, int64_t window, float scale) {
     Attended job = {values, weights, {queries, rows, heads, heads * cache->dim, cache, paging, window, scale}};
-    return run_team(workspace, rows * heads * cache->dim * paging->table_width * cache->page_entries, work_on_attention, &job);
+    int64_t entries = paging->table_width * cache->page_entries;
+    return run_team(workspace, rows * heads * cache->dim * entries, work_on_attention, &job);
 }
 
 int run_blocks(Workspace *workspace, bf16 *out, const bf16 *x, bf16 *residual, int64_t rows, int64_t width,
                const Block *blocks, int64_t count, float gain, const Cache *first, uint8_t *const *caches,
                const Paging *paging, const float *rotations) {
-    Chain job = {out, residual, x, rows, width, blocks, count, gain, {first ? *first : (Cache){0}, caches, paging, rotations}};
+    Surroundings around = {first ? *first : (Cache){0}, caches, paging, rotations};
+    Chain job = {out, residual, x, rows, width, blocks, count, gain, around};
     return run_team(workspace, rows * width * width * count, work_on_chain, &job);
 }

@@ -11,8 +11,12 @@ typedef struct {
 
 typedef floats Sums[TILE_PANELS];
 
-INLINE int64_t first_output_of(const Tile *tile, int p) { return tile->parts[p]->first_output + tile->numbers[p] * LANES; }
-INLINE int64_t outputs_of(const Tile *tile, int p) { return least(LANES, tile->parts[p]->rows - tile->numbers[p] * LANES); }
+INLINE int64_t first_output_of(const Tile *tile, int p) {
+    return tile->parts[p]->first_output + tile->numbers[p] * LANES;
+}
+INLINE int64_t outputs_of(const Tile *tile, int p) {
+    return least(LANES, tile->parts[p]->rows - tile->numbers[p] * LANES);
+}
 
 INLINE void prefetch(const uint8_t *place, const int size) {
     UNROLLED for (int at = 0; at < size; at += 64) __builtin_prefetch(place + PREFETCH_AHEAD + at);

@@ -174,7 +174,8 @@ INLINE ints add_quads(ints sums, words codes, uint32_t quad, const int is_first)
     int16x8_t low = vmull_s8(vget_low_s8((int8x16_t)codes), vget_low_s8((int8x16_t)x));
     return sums + vpaddq_s32(vpaddlq_s16(low), vpaddlq_s16(vmull_high_s8((int8x16_t)codes, (int8x16_t)x)));
 #else
-    for (int shift = 0; shift < 32; shift += 8) sums += (ints)(codes >> shift & 255) * ((ints)(x << (24 - shift)) >> 24);
+    for (int shift = 0; shift < 32; shift += 8)
+        sums += (ints)(codes >> shift & 255) * ((ints)(x << (24 - shift)) >> 24);
     return sums;
 #endif
 }
