@@ -171,7 +171,7 @@ def test_the_largest_codes_times_the_largest_inputs_do_not_overflow(native, kind
     data[..., halves], data[..., [at + 1 for at in halves]] = 0, 0x3C
     weights, x = Matrix(data, kind, block=(1, columns)), torch.tensor([[1.0], [-1.0]]).expand(2, columns)
     exact = x @ weights.values(torch.float32).T
-    assert_rounded(native.linear(x.bfloat16(), native.pack([weights])), exact, error=0.01)
+    assert_rounded(native.linear(x.bfloat16(), native.pack([weights])), exact)
 
 
 @pytest.mark.parametrize("kind", FORMATS)
