@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -74,6 +75,12 @@ class Batch:
         )
         return self._tensor([row for end, count in ends for row in range(end - count, end)])
 
+    def at_logits(self, x: Tensor) -> Tensor:
+        """The rows of `x` that are sampled from."""
+        return (
+            x if all(chunk.num_logits == len(chunk.tokens) for chunk in self._chunks) else x[self.logit_rows]
+        )
+
     def paging(self, spacing: Spacing) -> Paging:
         if spacing not in self._pagings:
             self._pagings[spacing] = self._paged(spacing)
@@ -104,7 +111,7 @@ class Batch:
         return [chunk.trails[self._tracks.index(track) - 1] for chunk in self._chunks]
 
     def _tensor(self, values: object) -> Tensor:
-        return torch.tensor(values, dtype=torch.int64, device=self._device)
+        return torch.from_numpy(np.array(values, np.int64)).to(self._device)
 
 
 def _positions(chunk: Chunk) -> range:

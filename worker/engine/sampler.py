@@ -72,7 +72,8 @@ def _restricted(logits: Tensor, steering: Steering) -> Tensor:
 
 def _draw(logits: Tensor, sampling: Sampling, position: int) -> int:
     if sampling.temperature < LOWEST_TEMPERATURE:
-        return int(logits.max(0).indices)
+        # On a CPU, torch is far slower at this than NumPy.
+        return int(logits.numpy().argmax() if logits.is_cpu else logits.max(0).indices)
     probabilities = (logits / sampling.temperature).softmax(0)
     if sampling.min_p:
         probabilities = probabilities * (probabilities >= sampling.min_p * probabilities.max())

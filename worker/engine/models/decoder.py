@@ -43,7 +43,7 @@ class Decoder:
             x = _times(block(x, residual, batch), gains.block)
         if ends.is_last:
             return {
-                "logits": _times(ends.logits(x[batch.logit_rows], residual[batch.logit_rows]), gains.logits)
+                "logits": _times(ends.logits(batch.at_logits(x), batch.at_logits(residual)), gains.logits)
             }
         return {"hidden": x + residual}
 

@@ -47,7 +47,7 @@ INLINE void prefetch_entry(const uint8_t *side, int64_t offset, int64_t at, int6
 
 INLINE void add_times(Span *sums, const Span row, const float *x, int64_t stride, const int rows) {
     UNROLLED for (int r = 0; r < rows; r++)
-        UNROLLED for (int v = 0; v < SPAN; v++) sums[r][v] += row[v] * x[r * stride];
+        UNROLLED for (int v = 0; v < SPAN; v++) sums[r][v] = add_product(sums[r][v], row[v], x[r * stride]);
 }
 
 INLINE void score_rows(const int rows, Span *scores, const float *queries, int64_t dim, const Entries *entries) {

@@ -4,7 +4,7 @@
 // In the order of `FORMATS` in panels.py.
 typedef enum { BF16, FP8, MXFP4, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q4_K, Q5_K, Q6_K } Format;
 
-enum { BLOCK = 32, QUADS = BLOCK / 4 };
+enum { BLOCK = 32, QUADS = BLOCK / 4, PAIRS_A_TURN = 4 };
 
 typedef struct {
     int size, columns;         // of a stored block
@@ -45,6 +45,7 @@ typedef struct {
 } Weights;
 
 int64_t panel_size(int64_t format, int64_t columns) {
+    if (format == BF16) columns = round_up(columns, 2 * PAIRS_A_TURN);
     return pieces(columns, LAYOUTS[format].columns) * LAYOUTS[format].size * LANES;
 }
 

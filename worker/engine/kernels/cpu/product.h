@@ -83,35 +83,39 @@ INLINE void multiply_codes(Sums *restrict sums, const Tile *tile, const Rounded 
 
 INLINE void add_column(Sums *sums, const floats *weights, const float *x, const int rows) {
     UNROLLED for (int r = 0; r < rows; r++)
-        UNROLLED for (int p = 0; p < TILE_PANELS; p++) sums[r][p] += weights[p] * x[r * BLOCK];
+        UNROLLED for (int p = 0; p < TILE_PANELS; p++) sums[r][p] = add_product(sums[r][p], weights[p], x[r * BLOCK]);
 }
 
-INLINE void add_pair_of_columns(Sums *sums, const Tile *tile, int64_t pair, const uint8_t *x, const int rows) {
-    words pairs[TILE_PANELS];
-    floats even[TILE_PANELS], odd[TILE_PANELS];
-    UNROLLED for (int p = 0; p < TILE_PANELS; p++) {
-        prefetch(tile->panels[p] + pair * sizeof(words), 1);
-        pairs[p] = ((const words *)tile->panels[p])[pair];
-    }
+INLINE void add_pair_of_columns(Sums *sums, const words *const *panels, int pair, const uint8_t *x, const int rows) {
+    floats weights[TILE_PANELS];
+    UNROLLED for (int p = 0; p < TILE_PANELS; p++) prefetch((const uint8_t *)(panels[p] + pair), 1);
     if (MULTIPLIES_PAIRS) {
-        UNROLLED for (int r = 0; r < rows; r++)
-            UNROLLED for (int p = 0; p < TILE_PANELS; p++)
-                sums[r][p] = DOT_OF_PAIRS(sums[r][p], pairs[p], (words){0} + word_at(x + r * BLOCK * sizeof(bf16)));
+        UNROLLED for (int r = 0; r < rows; r++) {
+            words both = (words){0} + word_at(x + (r * BLOCK + 2 * pair) * sizeof(bf16));
+            UNROLLED for (int p = 0; p < TILE_PANELS; p++) sums[r][p] = DOT_OF_PAIRS(sums[r][p], panels[p][pair], both);
+        }
         return;
     }
-    UNROLLED for (int p = 0; p < TILE_PANELS; p++) even[p] = evens(pairs[p]);
-    add_column(sums, even, (const float *)x, rows);
-    UNROLLED for (int p = 0; p < TILE_PANELS; p++) odd[p] = odds(pairs[p]);
-    add_column(sums, odd, (const float *)x + 1, rows);
+    UNROLLED for (int p = 0; p < TILE_PANELS; p++) weights[p] = evens(panels[p][pair]);
+    add_column(sums, weights, (const float *)x + 2 * pair, rows);
+    UNROLLED for (int p = 0; p < TILE_PANELS; p++) weights[p] = odds(panels[p][pair]);
+    add_column(sums, weights, (const float *)x + 2 * pair + 1, rows);
 }
 
+// A whole strip takes several pairs a turn, since even the loop's own instructions slow it down.
 INLINE void multiply_bf16(Sums *sums, const Tile *tile, const uint8_t *x, const int rows) {
-    const int64_t size = input_block_size(BF16), pairs = pieces(tile->parts[0]->columns, 2);
-    for (int64_t pair = 0; pair < pairs; x += (rows - 1) * size) {
-        const uint8_t *next = x + rows * size;
-        for (int64_t end = least(pair + BLOCK / 2, pairs); pair < end; pair++, x += size / (BLOCK / 2)) {
-            if (rows > 4) __builtin_prefetch(next += rows * size / (BLOCK / 2));
-            add_pair_of_columns(sums, tile, pair, x, rows);
+    const int size = input_block_size(BF16), pair_size = size / (BLOCK / 2);
+    const int step = rows == STRIP_ROWS ? PAIRS_A_TURN : 1;
+    const words *panels[TILE_PANELS] = {(const words *)tile->panels[0], (const words *)tile->panels[1]};
+    int64_t left = tile->parts[0]->panel_size / sizeof(words);
+    for (; left > 0; left -= BLOCK / 2, x += (rows - 1) * size) {
+        const uint8_t *next = x + rows * size, *end = x + least(left, BLOCK / 2) * pair_size;
+        for (; x < end; x += step * pair_size, next += step * rows * pair_size) {
+            UNROLLED for (int pair = 0; pair < step; pair++) {
+                if (rows > 4) __builtin_prefetch(next + pair * rows * pair_size);
+                add_pair_of_columns(sums, panels, pair, x, rows);
+            }
+            UNROLLED for (int p = 0; p < TILE_PANELS; p++) panels[p] += step;
         }
     }
 }

@@ -78,6 +78,16 @@ INLINE words zip_low(words a, words b) { return SHUFFLE(a, b, FROM_LOW_HALVES); 
 INLINE words zip_high(words a, words b) { return SHUFFLE(a, b, FROM_HIGH_HALVES); }
 INLINE floats neighbours(floats v) { return SHUFFLE(v, v, SWAPPED); }
 
+// Left to choose among x86's three forms of this, GCC shuffles the sums from register to register.
+INLINE floats add_product(floats sums, floats v, float factor) {
+#if defined(X86) && defined(__FMA__)
+    __asm__("vfmadd231ps %2, %1, %0" : "+v"(sums) : "v"(v), "v"(X86(set1_ps)(factor)));
+    return sums;
+#else
+    return sums + v * factor;
+#endif
+}
+
 INLINE floats larger(floats a, floats b) {
 #if defined(X86)
     return X86(max_ps)(a, b);
