@@ -372,8 +372,26 @@ def test_threads_are_pinned_to_their_nodes():
 
 def test_the_library_is_built_once(monkeypatch):
     library = build.build_library()
-    monkeypatch.setenv("PATH", "")
+    monkeypatch.delattr(subprocess, "run")
     assert build.build_library() == library
+
+
+def test_a_damaged_library_costs_one_start_its_speed(tmp_path, monkeypatch, capsys):
+    (library := tmp_path / "empty.so").touch()
+    monkeypatch.setattr("worker.engine.kernels.build_library", lambda: library)
+    assert type(fastest_kernels(CPU, torch.bfloat16)) is Kernels and not library.exists()
+    assert "cannot load the CPU kernels" in capsys.readouterr().out
+
+
+def test_an_arm_cores_dot_product_is_asked_for_by_name(tmp_path):
+    (cpuinfo := tmp_path / "cpuinfo").write_text("processor\t: 0\nFeatures\t: fp asimd asimddp sve2\n")
+    assert build.target_of("aarch64", build.cpu_features(cpuinfo)) == ["-march=armv8.2-a+dotprod"]
+    assert build.target_of("aarch64", ["fp", "asimd"]) == ["-mcpu=native"]
+
+
+@pytest.mark.parametrize("how", ACTIVATIONS)
+def test_an_activation_does_not_hide_nan(native, how):
+    assert native.activate(torch.tensor([[torch.nan, 1, 1, torch.nan]]).bfloat16(), how).isnan().all()
 
 
 @pytest.mark.parametrize(

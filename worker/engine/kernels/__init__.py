@@ -1,5 +1,7 @@
 """The operations that a step spends its time in: one interface, a plain implementation and a tuned one."""
 
+from contextlib import suppress
+
 import torch
 
 from worker.engine import report
@@ -14,10 +16,20 @@ def fastest_kernels(device: torch.device, dtype: torch.dtype) -> Kernels:
     if device.type != "cpu" or dtype != torch.bfloat16:
         return Kernels()
     try:
-        kernels = NativeKernels(build_library())
+        kernels = _native_kernels()
     except BuildError as error:
         report.say(report.NOTICE, f"running on plain torch, which is slower: {error}")
         return Kernels()
     if not kernels.is_threaded:
         report.say(report.NOTICE, "the CPU kernels use one thread, because the C compiler lacks OpenMP")
     return kernels
+
+
+def _native_kernels() -> NativeKernels:
+    library = build_library()
+    try:
+        return NativeKernels(library)
+    except OSError as error:
+        with suppress(OSError):
+            library.unlink()  # so that the next start builds it anew
+        raise BuildError(f"cannot load the CPU kernels: {error}") from error

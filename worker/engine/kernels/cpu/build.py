@@ -7,56 +7,82 @@ import platform
 import shlex
 import shutil
 import subprocess
+import tempfile
 from contextlib import suppress
 from pathlib import Path
 
 from worker.folders import cache_folder
+from worker.stored import write_atomically
 
 SOURCE = Path(__file__).with_name("kernels.c")
 FLAGS = ["-O2", "-std=gnu11", "-fPIC", "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=fast"]
-THIS_CPU = (
-    ["-march=native", "-mprefer-vector-width=512"] if platform.machine() == "x86_64" else ["-mcpu=native"]
-)
+THREADING = ("-fopenmp", "-fopenmp-simd")
 
 
 class BuildError(Exception):
     pass
 
 
+def cpu_features(cpuinfo: Path = Path("/proc/cpuinfo")) -> list[str]:
+    with suppress(OSError):
+        lines = cpuinfo.read_text(errors="replace").splitlines()
+        return next((line.split()[2:] for line in lines if line.startswith(("flags", "Features"))), [])
+    return []
+
+
+def target_of(machine: str, features: list[str]) -> list[str]:
+    if machine == "x86_64":
+        return ["-march=native", "-mprefer-vector-width=512"]
+    # To a GCC that is older than the core, as on a GB10, `native` means plain Armv8.
+    return ["-march=armv8.2-a+dotprod"] if "asimddp" in features else ["-mcpu=native"]
+
+
+THIS_CPU = target_of(platform.machine(), cpu_features())
+
+
 def build_library(target: list[str] = THIS_CPU) -> Path:
+    """OpenMP is tried at every start until it works, so that installing it is enough."""
     compiler = shlex.split(os.environ.get("CC") or "cc")
-    library = cache_folder() / "kernels" / f"{_fingerprint([*compiler, *target])}.so"
+    if not (program := shutil.which(compiler[0])):
+        raise BuildError(f"there is no C compiler ({compiler[0]}); install gcc or clang")
+    folder = cache_folder() / "kernels"
+    errors = ""
     try:
-        library.parent.mkdir(parents=True, exist_ok=True)
-        with library.with_suffix(".lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            if not library.exists():
-                _compile(compiler, target, library)
+        folder.mkdir(parents=True, exist_ok=True)
+        for threading in THREADING:
+            command = [*compiler, *FLAGS, *target, threading]
+            library = folder / f"{_fingerprint(command, Path(program))}.so"
+            with library.with_suffix(".lock").open("w") as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                if not library.exists():
+                    errors = _compile(command, library)
+                if library.exists():
+                    return library
     except OSError as error:
         raise BuildError(f"cannot build the CPU kernels: {error}") from error
-    return library
-
-
-def _compile(compiler: list[str], target: list[str], library: Path) -> None:
-    if not shutil.which(compiler[0]):
-        raise BuildError(f"there is no C compiler ({compiler[0]}); install gcc or clang")
-    draft = library.with_suffix(f".{os.getpid()}")
-    for threading in ("-fopenmp", "-fopenmp-simd"):
-        command = [*compiler, *FLAGS, *target, threading, "-shared", str(SOURCE), "-o", str(draft), "-lm"]
-        result = subprocess.run(command, capture_output=True, text=True, errors="replace")
-        if result.returncode == 0:
-            draft.replace(library)
-            return
-    first_error = next((line for line in result.stderr.splitlines() if "error" in line), result.stderr)
+    first_error = next((line for line in errors.splitlines() if "error" in line), errors)
     raise BuildError(f"{compiler[0]} could not build the CPU kernels: {first_error}")
 
 
-def _fingerprint(command: list[str]) -> str:
+def _compile(command: list[str], library: Path) -> str:
+    """Returns what the compiler said."""
+    with tempfile.TemporaryDirectory() as scratch:
+        draft = Path(scratch) / library.name
+        result = subprocess.run(
+            [*command, "-shared", SOURCE, "-o", draft, "-lm"],
+            capture_output=True,
+            text=True,
+            errors="replace",
+        )
+        if result.returncode == 0:
+            write_atomically(library, draft.read_bytes())
+    return result.stderr
+
+
+def _fingerprint(command: list[str], compiler: Path) -> str:
     """Includes the CPU's features, since unlike nodes may share one cache folder."""
-    digest = hashlib.sha256(repr([*command, *FLAGS, platform.machine(), platform.libc_ver()]).encode())
+    facts = (command, compiler.stat().st_mtime_ns, platform.machine(), platform.libc_ver(), cpu_features())
+    digest = hashlib.sha256(repr(facts).encode())
     for source in sorted(SOURCE.parent.glob("*.[ch]")):
         digest.update(source.read_bytes())
-    with suppress(OSError):
-        lines = Path("/proc/cpuinfo").read_bytes().splitlines()
-        digest.update(next((line for line in lines if line.startswith((b"flags", b"Features"))), b""))
     return digest.hexdigest()[:16]

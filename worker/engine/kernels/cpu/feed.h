@@ -11,7 +11,8 @@ typedef struct {
     float gate_limit, up_limit;
 } Feed;
 
-INLINE floats at_most(floats x, float limit) { return -larger(-x, (floats){0} - limit); }
+// NaN passes, as the second operand.
+INLINE floats at_most(floats x, float limit) { return -larger((floats){0} - limit, -x); }
 
 INLINE floats softly_within(floats x, float limit) {
     floats u = x / limit, tanh = 2 * sigmoid(2 * u) - 1;

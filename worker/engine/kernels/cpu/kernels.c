@@ -17,6 +17,7 @@ enum { THREADED = 1 };
 #else
 enum { THREADED = 0 };
 static int omp_get_max_threads(void) { return 1; }
+static void omp_set_num_threads(int count) {}
 static int omp_get_num_threads(void) { return 1; }
 static int omp_get_thread_num(void) { return 0; }
 #endif
@@ -45,6 +46,7 @@ enum { MANY_ROWS = 16 };  // Below this, waking the threads costs more than a pa
 const char *instructions(void) { return FAMILY DOT_NAME PAIRS_NAME; }
 int lanes(void) { return LANES; }
 int is_threaded(void) { return THREADED; }
+void set_threads(int count) { omp_set_num_threads(count); }
 
 static float *widened(Team *team, const bf16 *x, int64_t rows, int64_t width) {
     float *wide = shared_floats(team, NORMED, rows * width);

@@ -5,7 +5,6 @@ For a quantised matrix other than FP8, inputs are rounded to 8 bits, so that the
 
 import weakref
 from collections.abc import Sequence
-from contextlib import suppress
 from ctypes import Array, c_void_p
 from pathlib import Path
 
@@ -16,6 +15,7 @@ from torch import Tensor
 from worker.engine.batch import Paging
 from worker.engine.kernels.cpu import arguments, numa, structs
 from worker.engine.kernels.cpu.arguments import address, panels
+from worker.engine.kernels.cpu.build import cpu_features
 from worker.engine.kernels.cpu.panels import Packer
 from worker.engine.kernels.operands import Activation, Chain, Experts, Gate, Inlet, Packed, Surroundings
 from worker.engine.kernels.partial import Attended
@@ -27,12 +27,6 @@ MANY_ROWS = 96
 UNPACKED_BYTES = 2**23
 
 
-def _has_matrix_unit() -> bool:
-    with suppress(OSError):
-        return not {"amx_bf16", "bf16"}.isdisjoint(Path("/proc/cpuinfo").read_text().split())
-    return False
-
-
 class NativeKernels(Kernels):
     """One call at a time, since calls share a workspace."""
 
@@ -42,12 +36,16 @@ class NativeKernels(Kernels):
         self._library = structs.open_library(library)
         self.name = f"native {self._library.instructions().decode()}"
         self.is_threaded = bool(self._library.is_threaded())
+        self._library.set_threads(
+            torch.get_num_threads()
+        )  # Clang's OpenMP is not the one that torch has told.
         if nodes is None:
             nodes = numa.usable_nodes(torch.get_num_threads() if self.is_threaded else 1)
         self._packer = Packer(self._library, nodes)
         self._workspace = self._library.new_workspace(numa.as_struct(nodes))
         weakref.finalize(self, self._library.free_workspace, self._workspace).atexit = False
-        self._has_matrix_unit = _has_matrix_unit() if has_matrix_unit is None else has_matrix_unit
+        is_found = not {"amx_bf16", "bf16"}.isdisjoint(cpu_features())
+        self._has_matrix_unit = is_found if has_matrix_unit is None else has_matrix_unit
         self._chains = weakref.WeakKeyDictionary[Chain, Array[structs.Block]]()
 
     # Matrices
@@ -137,7 +135,7 @@ class NativeKernels(Kernels):
     # Whole blocks
 
     def project(self, x: Tensor, residual: Tensor, through: Inlet) -> Tensor:
-        if self._is_for_torch(x):
+        if self._is_for_torch(x) and panels(through.packed).is_plain:
             return super().project(x, residual, through)
         norm = arguments.norm(through.norm_weight, through.eps)
         return self._multiply(x, residual, norm, through.packed, through.bias, x.dtype)

@@ -52,7 +52,8 @@ INLINE floats odds(words pairs) { return (floats)(pairs & 0xffff0000u); }
 INLINE floats magnitudes(floats v) { return (floats)((words)v & 0x7fffffffu); }
 INLINE floats to_floats(ints v) { return __builtin_convertvector(v, floats); }
 
-// FP8 is E4M3: 448 at most, and multiples of 2^-9 below 2^-6. Each of its values is a bfloat16 too.
+// FP8 is E4M3: 448 at most, which NaN becomes too, and multiples of 2^-9 below 2^-6.
+// Each of its values is a bfloat16 too.
 typedef uint8_t fp8;
 
 INLINE fp8 narrow_to_fp8(bf16 value) {

@@ -192,6 +192,7 @@ static void store_sums(float *out, int64_t stride, const Sums *sums, const Tile 
 INLINE int64_t tiles_of(const Part *part) { return pieces(part->rows, LANES * TILE_PANELS); }
 
 // Panels from far apart: a core reads several long streams faster than it reads one.
+// Of an odd number the last is in two tiles, which write the same values.
 INLINE Tile tile_of(const Part *part, int64_t index) {
     return (Tile){{part, part}, {index, least(index + tiles_of(part), pieces(part->rows, LANES) - 1)}};
 }

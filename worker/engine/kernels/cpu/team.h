@@ -1,5 +1,5 @@
 // The threads of one call. All run the same code, divide its loops among them and meet at barriers.
-// They are OpenMP's, so the library shares one pool with torch and the two never fight over cores.
+// They are OpenMP's, so with GCC the library shares one pool with torch, and the two never fight over cores.
 
 enum { MOST_THREADS = 512, SPINS_BEFORE_YIELDING = 200, PRODUCTS_WORTH_THREADS = 1 << 15 };
 
@@ -120,7 +120,8 @@ static int take_task(const Team *team, Tasks *tasks) {
 // `products` is roughly how many the job has. Returns 0 if memory ran out.
 static int run_team(Workspace *workspace, int64_t products, void (*work)(Team *, const void *), const void *job) {
     int threads = products >= PRODUCTS_WORTH_THREADS ? (int)least(omp_get_max_threads(), MOST_THREADS) : 1;
-    workspace->arrivals = workspace->has_failed = 0;
+    workspace->arrivals = 0;
+    workspace->has_failed = 0;
     for (int i = 0; i < threads; i++) workspace->members[i].taken[0] = workspace->members[i].taken[1] = 0;
 #pragma omp parallel num_threads(threads)
     {
