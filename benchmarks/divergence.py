@@ -11,11 +11,13 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM
 
 from benchmarks.common import check, scratch_state
+from benchmarks.loading import located
 from tests.support.ranks import ranks_of
 
 CHUNK_TOKENS = 256
 # llama-perplexity scores the second half of a chunk, and stores nothing further below a token's best logit.
 SCORED, RANGE = slice(CHUNK_TOKENS // 2, -1), 16
+MADE_HERE = {"Q8_0": "int8", "Q4_0": "int4"}
 TEXT = Path(__file__).parents[1] / "docs" / "architecture.md"
 
 
@@ -45,22 +47,23 @@ def divergence(exact: Tensor, other: Tensor) -> float:
 
 @torch.inference_mode()
 def main(arguments: argparse.Namespace, scratch: Path) -> bool:
-    results, exact = [], None
+    results, exact, folder = [], None, located(arguments.model)
     for path in arguments.files:
         tokens, theirs = of_llama_cpp(
             arguments.llama_perplexity, path, arguments.text, arguments.chunks, scratch / "logits"
         )
         if exact is None:
-            oracle = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.bfloat16)
+            oracle = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
             exact = torch.cat([as_stored(oracle(chunk[None]).logits[0, SCORED]) for chunk in tokens])
-        with ranks_of(path, torch.bfloat16) as ranks:
-            ours = torch.cat(
-                [as_stored(ranks.logits(chunk, step_tokens=64)[SCORED]) for chunk in tokens.tolist()]
+        other, sources = divergence(exact, theirs), {path.name: (path, "auto")}
+        sources |= {f"our {ours}": (folder, ours) for kind, ours in MADE_HERE.items() if kind in path.name}
+        for name, (source, quantization) in sources.items():
+            with ranks_of(source, torch.bfloat16, quantization=quantization) as ranks:
+                logits = [ranks.logits(chunk, step_tokens=64)[SCORED] for chunk in tokens.tolist()]
+            own = divergence(exact, as_stored(torch.cat(logits)))
+            results.append(
+                check(f"{name}, {len(exact)} tokens: {own:.5f} / {other:.5f}", own / other, at_most=1.1)
             )
-        own, other = divergence(exact, ours), divergence(exact, theirs)
-        results.append(
-            check(f"{path.name}, {len(exact)} tokens: {own:.5f} / {other:.5f}", own / other, at_most=1.1)
-        )
     return all(results)
 
 
@@ -72,5 +75,5 @@ if __name__ == "__main__":
     parser.add_argument("--text", type=Path, default=TEXT)
     parser.add_argument("--chunks", type=int, default=8)
     parsed = parser.parse_args()
-    with scratch_state() as folder:
-        sys.exit(0 if main(parsed, folder) else 1)
+    with scratch_state() as scratch:
+        sys.exit(0 if main(parsed, scratch) else 1)

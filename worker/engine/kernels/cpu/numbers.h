@@ -70,8 +70,8 @@ INLINE floats from_fp8(bytes values) { return from_halves(from_bytes(values) * 1
 
 // Within 1e-5 of expf: 2^whole x a series for the rest. Tiny results are zero, since subnormals are slow.
 INLINE floats exponential(floats x) {
-    ints matters = x > -60.0f;
-    x = -larger(-x, (floats){0} - 80.0f);
+    ints matters = ~(x <= -60.0f);  // NaN does, and passes on
+    x = -larger((floats){0} - 80.0f, -x);
     floats shifted = x * 1.44269504f + 0x1.8p23f, r = x - (shifted - 0x1.8p23f) * 0.69314718f;
     floats series = 1 + r * (1 + r * (1 / 2.0f + r * (1 / 6.0f + r * (1 / 24.0f + r * (1 / 120.0f)))));
     return (floats)((ints)((words)series + ((words)shifted << 23)) & matters);
