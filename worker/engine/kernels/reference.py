@@ -226,9 +226,18 @@ class Kernels:
         fastest_decay: float,
     ) -> tuple[Tensor, Tensor]:
         """One request's outputs, and its new state."""
-        if q.shape[1] == 1:
-            return delta_step(q, k, v, decay, beta, state)
         return delta_chunks(q, k, v, decay, beta, state, fastest_decay)
+
+    def delta_steps(
+        self, q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, states: Tensor, pages: Tensor
+    ) -> Tensor:
+        """For [requests, rows, heads, width]. `pages` has the state to read, then one for each row."""
+        state, outs = states[pages[:, 0]], []
+        for row in range(q.shape[1]):
+            out, state = delta_step(*(x[:, row, :, None] for x in (q, k, v, decay, beta)), state)
+            states[pages[:, row + 1]] = state
+            outs.append(out[:, :, 0])
+        return torch.stack(outs, dim=1)
 
     # Whole blocks. A tuned kernel does each in one go, since a call costs as much as a small kernel.
 
