@@ -1,21 +1,21 @@
 """A sharded model in one process: the ranks of a stage are threads, and the real scheduler feeds them."""
 
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
 import torch
 import zmq
 
-from worker.engine.batch import Batch
 from worker.engine.config import EngineConfig
 from worker.engine.kernels import fastest_kernels
 from worker.engine.layers.context import Device, LayerContext
-from worker.engine.messages import Loaded, Sampled, Token
+from worker.engine.messages import Loaded, Sampled, Step, Token
 from worker.engine.models import FAMILIES
 from worker.engine.parallel.group import HostGroup, TensorGroup
 from worker.engine.scheduler.request import Request
-from worker.engine.scheduler.scheduler import Limits, Scheduler
-from worker.engine.sizing import size_cache
+from worker.engine.sizing import new_scheduler
+from worker.engine.stage import Stage
 from worker.engine.weights.opening import open_checkpoint
 from worker.spec.layout import Parallel
 from worker.spec.model import read_shape
@@ -24,46 +24,55 @@ from worker.spec.sharding import shard_of
 CPU = torch.device("cpu")
 
 
-@torch.inference_mode()
-def load(path, dtype=torch.bfloat16, rank=0, group=None, options=None, quantization="auto", **split):
+def context_of(path, dtype=torch.bfloat16, rank=0, group=None, options=None, quantization="auto", **split):
     shape = read_shape(path)
     settings = {"device": Device(CPU, fastest_kernels(CPU, dtype)), "dtype": dtype, **(options or {})}
     shard = shard_of(shape, Parallel(**split), rank)
-    context = LayerContext(
+    return LayerContext(
         shape, shard, open_checkpoint(path, shape, quantization), group or TensorGroup(), **settings
     )
-    return FAMILIES[shape.model_type](context), context
+
+
+@torch.inference_mode()
+def load(*arguments, **settings):
+    context = context_of(*arguments, **settings)
+    return FAMILIES[context.shape.model_type](context), context
 
 
 class Ranks:
-    def __init__(self, columns, threads):
-        self._columns, self._threads = columns, threads
-        self.contexts = [context for column in columns for _, context in column]
+    def __init__(self, config, columns, threads):
+        self._config, self._columns, self._threads = config, columns, threads
+        self.answers = defaultdict(list)
+        self.stages = [stage for column in columns for stage in column]
+        self.contexts = [stage.context for stage in self.stages]
 
-    def restart(self, step_tokens=40, context=512, max_requests=4):
+    def restart(self, step_tokens=40, context=512, max_requests=4, **settings):
         """Fresh caches, full of NaN, so that reading what was never written shows."""
-        config = EngineConfig(model=".", step_tokens=step_tokens, max_requests=max_requests)
+        sizes = {"step_tokens": step_tokens, "prompt_tokens_beside_streams": step_tokens}
+        config = self._config.model_copy(update=sizes | {"max_requests": max_requests} | settings)
         room = {"room_bytes": 2**40, "spare_bytes": 2**40, "processor": "", "is_on_gpu": False}
         loaded = [
-            Loaded(rank=0, page_bytes=list(each.caches.page_bytes.items()), **room) for each in self.contexts
+            Loaded(rank=0, page_bytes=each.page_bytes, draft_page_bytes=each.draft_page_bytes, **room)
+            for each in self.stages
         ]
-        cache = size_cache(config, context, loaded)
-        self._num_pages = {pool.track: pool.num_pages for pool in (cache.main, *cache.trailing)}
-        for each in self.contexts:
-            for pages in each.caches.allocate(self._num_pages, CPU):
+        self.scheduler, allocate = new_scheduler(config, context, loaded)
+        for each in self.stages:
+            for pages in each.allocate(allocate):
                 pages.view(torch.uint8).fill_(255)
-        self.scheduler = Scheduler(cache, Limits(max_requests, step_tokens, step_tokens, 1))
 
-    def forward(self, chunks):
+    def outputs(self, step):
         @torch.inference_mode()
         def through_the_stages(column):
             tensors = {}
-            for model, _ in column:
-                tensors = model.forward(Batch(chunks, list(self._num_pages), CPU), tensors)
-            return tensors["logits"].float()
+            for stage in column:
+                tensors = stage.run(step, tensors)
+            return tensors
 
         first, *_ = self._threads.map(through_the_stages, self._columns)
         return first
+
+    def forward(self, chunks):
+        return self.outputs(Step(id=0, chunks=chunks))["logits"].float()
 
     def logits(self, tokens, decoded=3, step_tokens=19):
         """At every position: of a prompt in chunks, and then of the last tokens one by one."""
@@ -77,17 +86,19 @@ class Ranks:
             self.scheduler.complete(Sampled(step_id=step.id, tokens=[following]))
         return torch.cat(rows)
 
-    def add(self, prompts, count):
-        requests = [Request(list(prompt), count) for prompt in prompts]
+    def add(self, prompts, count, **fields):
+        requests = [Request(list(prompt), count, **fields) for prompt in prompts]
         for request in requests:
             self.scheduler.add(request)
         return requests
 
+    @torch.inference_mode()
     def advance(self):
         if step := self.scheduler.next_step():
-            best = iter(self.forward(step.chunks).argmax(1).tolist())
-            tokens = [[Token(id=next(best)) for _ in range(chunk.num_logits)] for chunk in step.chunks]
-            self.scheduler.complete(Sampled(step_id=step.id, tokens=tokens))
+            self.last_outputs = self.outputs(step)
+            self.last_answer = self._columns[0][-1].answer(step, self.last_outputs)
+            for request, tokens in self.scheduler.complete(self.last_answer):
+                self.answers[request] += tokens
         return step
 
     def finish(self, requests):
@@ -100,8 +111,12 @@ class Ranks:
 
 
 @contextmanager
-def ranks_of(path, dtype=torch.float32, options=None, **split):
+def ranks_of(path, dtype=torch.float32, options=None, settings=None, **split):
+    """`options` are fields of the layers' context, and `settings` of the engine's config."""
     tp, pp = split.get("tp", 1), split.get("pp", 1)
+    config = EngineConfig(
+        model=path, **{key: split[key] for key in split.keys() - {"layers"}}, **settings or {}
+    )
     with zmq.Context() as sockets, ExitStack() as stack, ThreadPoolExecutor(tp) as threads:
         columns = []
         for index in range(tp):
@@ -109,10 +124,12 @@ def ranks_of(path, dtype=torch.float32, options=None, **split):
             socket.identity, socket.rcvtimeo, socket.linger = HostGroup.identity(index), 30_000, 0
             (socket.connect if index else socket.bind)("inproc://group")
             group = HostGroup(index, tp, socket) if tp > 1 else None
-            columns.append(
-                [load(path, dtype, stage * tp + index, group, options, **split) for stage in range(pp)]
-            )
-        ranks = Ranks(columns, threads)
+            with torch.inference_mode():
+                own = range(index, tp * pp, tp)
+                columns.append(
+                    [Stage(config, at, context_of(path, dtype, at, group, options, **split)) for at in own]
+                )
+        ranks = Ranks(config, columns, threads)
         ranks.restart()
         yield ranks
 
@@ -120,3 +137,7 @@ def ranks_of(path, dtype=torch.float32, options=None, **split):
 def sharded_logits(path, tokens, dtype=torch.float32, **split):
     with ranks_of(path, dtype, **split) as ranks:
         return ranks.logits(tokens)
+
+
+def split_of(text):
+    return {part.rstrip("0123456789"): int(part.lstrip("acdeptlyrs") or 1) for part in text.split()}

@@ -1,5 +1,6 @@
 """A step's chunks as the flat tensors that a model reads."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,6 +12,7 @@ from torch import Tensor
 from worker.engine.messages import Chunk, Track, Trail
 
 NamedTensors = dict[str, Tensor]
+TAP = "tap "  # and a layer's number name that layer's output
 
 
 @dataclass(frozen=True)
@@ -50,11 +52,24 @@ class Paging:
     slots: Tensor  # [new entries]: page * entries of a page + offset
 
 
+@dataclass(frozen=True)
+class Recurrences:
+    """Where a batch's recurrent states are."""
+
+    # For requests with equally many rows: those rows, and the page to read with one to write after each.
+    stepwise: list[tuple[Tensor, Tensor]]
+    # For each other request: its span, the page to read, and the one to write at its end.
+    chunked: list[tuple[Span, int, int]]
+
+
 class Batch:
-    def __init__(self, chunks: Sequence[Chunk], tracks: Sequence[Track], device: torch.device) -> None:
-        """`tracks` are in the order of `Allocate`."""
-        self._chunks, self._tracks, self._device = chunks, tracks, device
+    def __init__(
+        self, chunks: Sequence[Chunk], tracks: Sequence[Track], device: torch.device, sees_ahead: bool = False
+    ) -> None:
+        """`tracks` are in the order of `Allocate`. With `sees_ahead`, a token attends to all of its chunk."""
+        self._chunks, self._tracks, self._device, self._sees_ahead = chunks, tracks, device, sees_ahead
         self._pagings: dict[Spacing, Paging] = {}
+        self._recurrences: dict[Track, Recurrences] = {}
         self.spans: list[Span] = []
         for chunk in chunks:
             first = self.spans[-1].rows.stop if self.spans else 0
@@ -86,9 +101,18 @@ class Batch:
             self._pagings[spacing] = self._paged(spacing)
         return self._pagings[spacing]
 
-    def state_pages(self, track: Track) -> list[list[int]]:
-        """For each request, the page that holds its state before this step and the one for after."""
-        return [trail.pages for trail in self._trails(track)]
+    def recurrences(self, track: Track) -> Recurrences:
+        if track not in self._recurrences:
+            alike, chunked = defaultdict(list), []
+            for span, trail in zip(self.spans, self._trails(track), strict=True):
+                if len(trail.pages) == span.count + 1 and span.count < span.context_len:
+                    alike[span.count].append((range(span.rows.start, span.rows.stop), trail.pages))
+                else:
+                    chunked.append((span, trail.pages[0], trail.pages[-1]))
+            groups = (zip(*group, strict=True) for group in alike.values())
+            stepwise = [(self._tensor(rows), self._tensor(pages)) for rows, pages in groups]
+            self._recurrences[track] = Recurrences(stepwise, chunked)
+        return self._recurrences[track]
 
     def _paged(self, spacing: Spacing) -> Paging:
         stride, phase, size = spacing.stride, spacing.phase, spacing.page_entries
@@ -101,6 +125,8 @@ class Batch:
             for row in range(span.rows.start + (phase - chunk.start) % stride, span.rows.stop, stride):
                 writers.append(row)
                 slots.append(trail.pages[positions[row] // size] * size + positions[row] % size)
+            if self._sees_ahead:
+                positions[span.rows] = positions[-1:] * span.count
         width = max(len(trail.pages) for trail in trails)
         page_table = [trail.pages + [0] * (width - len(trail.pages)) for trail in trails]
         return Paging(spans, *map(self._tensor, (positions, owners, page_table, writers, slots)))

@@ -8,6 +8,7 @@ from typing import Literal, NoReturn
 from pydantic import BaseModel, Field, ValidationError
 
 from worker.errors import InputError
+from worker.spec.draft import MOST_TOKENS, Draft, Method, Quantization, read_draft
 from worker.spec.layout import Parallel
 from worker.spec.sharding import share
 
@@ -44,9 +45,12 @@ class EngineConfig(BaseModel):
     cache_tokens: int | None = Field(None, ge=1, description="the cache's size, if less than memory allows")
     tool_format: str = Field("auto", description="auto, or the name of a format of tool calls")
     trust_remote_code: bool = Field(False, description="whether the checkpoint's own Python may run")
-    quantization: Literal["auto", "int8", "int4"] = Field(
-        "auto", description="auto for as stored, int8 or int4"
-    )
+    quantization: Quantization = Field("auto", description="auto for as stored, int8 or int4")
+    speculation: Method | None = Field(None, description="dspark, draft or ngram")
+    draft: Path | None = Field(None, description="the draft's checkpoint; by default the model's own")
+    draft_tokens: int | None = Field(None, ge=1, le=MOST_TOKENS, description="most guesses of a request")
+    draft_quantization: Quantization | None = Field(None, description="by default int4 if it is the model")
+    adaptive: bool = Field(True, description="false verifies every guess, whether that pays or not")
     kv_dtype: Literal["auto", "fp8"] = Field("auto", description="auto, or fp8 for a cache in E4M3")
     dtype: Literal["auto", "bfloat16", "float32"] = Field("auto", description="auto, bfloat16 or float32")
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto, cpu or cuda")
@@ -68,6 +72,11 @@ class EngineConfig(BaseModel):
     @property
     def local_ranks(self) -> range:
         return share(self.num_ranks, self.nodes, self.node)
+
+    def read_draft(self) -> Draft | None:
+        if self.speculation in ("dspark", "draft"):
+            return read_draft(self.speculation, self.draft or self.model, self.model, self.parallel)
+        return None
 
     def to_arguments(self) -> list[str]:
         return [f"{_flag(name)}={value}" for name, value in self.model_dump(exclude_none=True).items()]

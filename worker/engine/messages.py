@@ -36,6 +36,7 @@ class Roster(Message):
 class Loaded(Message):
     rank: int
     page_bytes: list[tuple[Track, int]]
+    draft_page_bytes: list[tuple[Track, int]] = []  # of a draft model that has pages of its own
     room_bytes: int
     spare_bytes: int  # as many as can be filled with old prefixes without crowding other programs
     processor: str  # the same for ranks that must take turns
@@ -44,6 +45,7 @@ class Loaded(Message):
 
 class Allocate(Message):
     num_pages: list[tuple[Track, int]]  # the track that reaches everything, then those of `Chunk.trails`
+    draft_pages: list[tuple[Track, int]] = []
 
 
 class Allocated(Message):
@@ -56,6 +58,7 @@ class Sampling(Message):
     top_k: int | None = None
     min_p: float = 0.0
     seed: int = 0
+    is_repeatable: bool = False  # the seed is the client's, so no guess may change what it gives
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
@@ -74,12 +77,24 @@ class Steering(Message):
     allowed: bytes = b""  # a bit per token, the lowest first
     discouraged: list[int] = []  # chosen only if nothing else is allowed
 
+    def allows(self, token: int) -> bool:
+        return not self.allowed or bool(self.allowed[token // 8] >> token % 8 & 1)
+
 
 class Trail(Message):
     """A request's pages on a track of short reach, from its page number `first` on."""
 
     first: int
-    pages: list[int]  # of a state: the one to read, and the one to write
+    pages: list[int]  # of a state: the one to read, then one to write, or one for each token
+
+
+class Guess(Message):
+    """A token that a proposer expects the model to choose."""
+
+    id: int
+    confidence: float = 1.0  # that it passes if those before it do. It does not depend on `id`.
+    odds: list[tuple[int, float]] = []  # the distribution that it was drawn from, unless it was certain
+    steering: Steering | None = None  # for the token after it
 
 
 class Chunk(Message):
@@ -92,6 +107,7 @@ class Chunk(Message):
     num_logits: int
     sampling: Sampling = Sampling()
     steering: Steering | None = None
+    guesses: list[Guess] = []  # its last tokens, which are to be verified
 
 
 class TensorHeader(Message):
@@ -105,6 +121,7 @@ class Step(Message):
 
     id: int
     chunks: list[Chunk]
+    is_for_draft: bool = False
     tensors: list[TensorHeader] = []
 
 
@@ -121,10 +138,11 @@ class Token(Message):
 
 
 class Sampled(Message):
-    """Zero or more new tokens for each chunk of a step."""
+    """Zero or more new tokens for each chunk of a step, or guesses if it was the draft's."""
 
     step_id: int
-    tokens: list[list[Token]]
+    tokens: list[list[Token]] = []
+    guesses: list[list[Guess]] = []
 
 
 codec: Codec[Message] = Codec(Joined, Roster, Loaded, Allocate, Allocated, Step, Sampled)

@@ -1,6 +1,7 @@
 """The front's end of the ranks: gathers them, and feeds them the scheduler's steps."""
 
 import asyncio
+import time
 from collections.abc import AsyncGenerator
 from typing import TypeVar
 
@@ -8,10 +9,11 @@ import zmq
 import zmq.asyncio
 
 from worker.engine.config import EngineConfig, launch_secret
-from worker.engine.messages import Allocate, Allocated, Joined, Loaded, Roster, Sampled, Token, codec
+from worker.engine.messages import Allocated, Joined, Loaded, Roster, Sampled, Step, Token, codec
 from worker.engine.scheduler.request import Request
 from worker.engine.scheduler.scheduler import Scheduler
-from worker.engine.sizing import size_cache, step_limits
+from worker.engine.sizing import new_scheduler
+from worker.engine.speculation.rehearsal import rehearse
 from worker.errors import SparkError
 from worker.sockets import LaunchSockets, tcp
 from worker.wire import Message
@@ -35,11 +37,14 @@ class Ranks:
             self._outboxes[-1].connect(tcp(peer.address, peer.inbox_port))
         self._send(Roster(ranks=joined), self._outboxes)
         loaded = sorted(await self._from_each(Loaded), key=lambda peer: peer.rank)
-        cache = size_cache(self._config, context, loaded)
-        sizes = [(pool.track, pool.num_pages) for pool in (cache.main, *cache.trailing)]
-        self._send(Allocate(num_pages=sizes), self._outboxes)
+        scheduler, allocate = new_scheduler(self._config, context, loaded)
+        self._send(allocate, self._outboxes)
         await self._from_each(Allocated)
-        return Scheduler(cache, step_limits(self._config, loaded))
+        if scheduler.speculator and self._config.adaptive:
+            await rehearse(
+                scheduler.speculator, self._run, self._config.max_requests, self._config.step_tokens
+            )
+        return scheduler
 
     def send_to_first_stage(self, message: Message) -> None:
         self._send(message, self._outboxes[: self._config.tp])
@@ -48,6 +53,10 @@ class Ranks:
         message = codec.decode(await self._inbox.recv())
         assert isinstance(message, kind), f"expected {kind.__name__}, got {message!r}"
         return message
+
+    async def _run(self, step: Step) -> Sampled:
+        self.send_to_first_stage(step)
+        return await self.receive(Sampled)
 
     async def _from_each(self, kind: type[M]) -> list[M]:
         return [await self.receive(kind) for _ in range(self._config.num_ranks)]
@@ -69,13 +78,17 @@ class Pipeline:
         self.scheduler = scheduler
         self._ranks = ranks
         self._streams: dict[Request, asyncio.Queue[list[Token] | None]] = {}
+        self._sent: dict[int, tuple[Step, float]] = {}
+        self._answered_at = 0.0
         self._stopped = False
 
     async def run(self) -> None:
         """Once this ends, every open and later request fails."""
         try:
             while True:
-                progress = self.scheduler.complete(await self._ranks.receive(Sampled))
+                result = await self._ranks.receive(Sampled)
+                self._time(*self._sent.pop(result.step_id))
+                progress = self.scheduler.complete(result)
                 self._dispatch()
                 for request, tokens in progress:
                     self._streams[request].put_nowait(tokens)
@@ -103,4 +116,10 @@ class Pipeline:
 
     def _dispatch(self) -> None:
         while not self._stopped and (step := self.scheduler.next_step()):
+            self._sent[step.id] = step, time.perf_counter()
             self._ranks.send_to_first_stage(step)
+
+    def _time(self, step: Step, sent_at: float) -> None:
+        before, self._answered_at = self._answered_at, time.perf_counter()
+        if speculator := self.scheduler.speculator:
+            speculator.time(step, self._answered_at - max(before, sent_at), was_alone=sent_at > before)

@@ -6,15 +6,13 @@ from typing import Any
 import torch
 
 from worker.engine import report
-from worker.engine.batch import Batch
 from worker.engine.config import EngineConfig
 from worker.engine.kernels import Kernels, fastest_kernels
 from worker.engine.layers.context import Device, LayerContext
-from worker.engine.messages import Allocate, Allocated, Loaded, Sampled
-from worker.engine.models import FAMILIES
+from worker.engine.messages import Allocate, Allocated, Loaded
 from worker.engine.parallel.mesh import Mesh
 from worker.engine.parallel.resources import Resources, claim_resources
-from worker.engine.sampler import sample
+from worker.engine.stage import Stage
 from worker.engine.weights.opening import open_checkpoint
 from worker.spec.model import read_shape
 from worker.spec.sharding import shard_of
@@ -24,21 +22,19 @@ from worker.spec.sharding import shard_of
 def run(config: EngineConfig, rank: int) -> None:
     mesh = Mesh(config, rank)
     resources = claim_resources(config, mesh)
-    context = _layer_context(config, mesh, resources)
-    model = FAMILIES[context.shape.model_type](context)
-    mesh.tell_front(_loaded(rank, context, resources))
-    report.say(f"rank {rank}", _holdings(context, resources))
-    num_pages = dict(mesh.receive(Allocate).num_pages)
-    caches = context.caches.allocate(num_pages, resources.device)
+    stage = Stage(config, rank, _layer_context(config, mesh, resources))
+    mesh.tell_front(_loaded(rank, stage, resources))
+    report.say(f"rank {rank}", _holdings(stage.context, resources))
+    caches = stage.allocate(mesh.receive(Allocate))
     report.say(f"rank {rank}", f"reserves {sum(cache.nbytes for cache in caches)} bytes of cache")
     mesh.tell_front(Allocated())
     while True:
         step, inputs = mesh.receive_step(resources.device)
-        outputs = model.forward(Batch(step.chunks, list(num_pages), resources.device), inputs)
-        if not context.shard.is_last_stage:
+        outputs = stage.run(step, inputs)
+        if not stage.context.shard.is_last_stage:
             mesh.pass_on(step, outputs)
         elif mesh.tp_rank == 0:
-            mesh.tell_front(Sampled(step_id=step.id, tokens=sample(outputs["logits"], step.chunks)))
+            mesh.tell_front(stage.answer(step, outputs))
 
 
 def _layer_context(config: EngineConfig, mesh: Mesh, resources: Resources) -> LayerContext[Any]:
@@ -62,11 +58,13 @@ def _layer_context(config: EngineConfig, mesh: Mesh, resources: Resources) -> La
     )
 
 
-def _loaded(rank: int, context: LayerContext[Any], resources: Resources) -> Loaded:
+def _loaded(rank: int, stage: Stage, resources: Resources) -> Loaded:
+    context = stage.context
     on_the_host = context.experts_device.weight_bytes if context.experts_device else 0
     return Loaded(
         rank=rank,
-        page_bytes=list(context.caches.page_bytes.items()),
+        page_bytes=stage.page_bytes,
+        draft_page_bytes=stage.draft_page_bytes,
         room_bytes=resources.cache_bytes(context.device.weight_bytes + on_the_host * resources.is_unified),
         spare_bytes=resources.spare_bytes(),
         processor=resources.processor,

@@ -1,42 +1,81 @@
 """The cache's size and the steps' limits, from the settings and from what the ranks found."""
 
 from worker.engine.config import EngineConfig
-from worker.engine.messages import Loaded
+from worker.engine.messages import Allocate, Loaded, Track
 from worker.engine.scheduler.cache import CacheManager, trail_pages
 from worker.engine.scheduler.pages import PagePool
-from worker.engine.scheduler.scheduler import Limits
+from worker.engine.scheduler.scheduler import Limits, Scheduler
+from worker.engine.speculation.drafters import BlockDrafter, Drafter, SerialDrafter
+from worker.engine.speculation.lookup import Lookup
+from worker.engine.speculation.speculator import Speculator
 from worker.errors import InputError, SparkError
+from worker.spec.draft import USUAL_TOKENS
 
 # Streams get one token a step, and a CPU needs seconds for a whole step of prompt.
 CPU_PROMPT_TOKENS_BESIDE_STREAMS = 128
 
 
-def size_cache(config: EngineConfig, context: int, ranks: list[Loaded]) -> CacheManager:
-    main, *trailing = sorted(
-        {track for rank in ranks for track, _ in rank.page_bytes}, key=lambda it: (it.reach is not None, it)
-    )
-    fixed = {track: trail_pages(track, main, config.max_requests, config.step_tokens) for track in trailing}
+def new_scheduler(config: EngineConfig, context: int, ranks: list[Loaded]) -> tuple[Scheduler, Allocate]:
+    draft, limits = config.read_draft(), step_limits(config, ranks)
+    if not config.speculation:
+        [cache] = size_caches(config, context, ranks)
+        return Scheduler(cache, limits), Allocate(num_pages=cache.sizes)
+    tokens = draft.tokens(config.draft_tokens) if draft else config.draft_tokens or USUAL_TOKENS["ngram"]
+    most_tried = max(1 + tokens, draft.dspark.block_size if draft and draft.dspark else 0)
+    cache, *own = size_caches(config, context, ranks, most_tried)
+    proposer: Lookup | Drafter = Lookup()
+    if draft:
+        proposer = (
+            BlockDrafter(cache, draft.dspark)
+            if draft.dspark
+            else SerialDrafter(own[0], draft.shape.vocab_size)
+        )
+    scheduler = Scheduler(cache, limits, Speculator(cache, proposer, tokens, config.step_tokens))
+    return scheduler, Allocate(num_pages=cache.sizes, draft_pages=own[0].sizes if own else [])
 
-    def pages_in(rank: Loaded, room_bytes: int) -> int:
-        sizes = dict(rank.page_bytes)
-        room_bytes -= sum(count * sizes.get(track, 0) for track, count in fixed.items())
-        return max(0, room_bytes // (sizes[main] or 1))
 
-    affordable, poorest = min((pages_in(rank, rank.room_bytes), rank.rank) for rank in ranks)
+def size_caches(
+    config: EngineConfig, context: int, ranks: list[Loaded], most_tried: int = 0
+) -> list[CacheManager]:
+    """The model's, and then one for as many tokens of a draft that has its own."""
+    by_rank = [[dict(sizes) for sizes in (rank.page_bytes, rank.draft_page_bytes) if sizes] for rank in ranks]
+    mains, trails = [], []
+    for sizes in zip(*by_rank, strict=True):
+        main, *trailing = sorted(set[Track]().union(*sizes), key=lambda it: (it.reach is not None, it))
+        mains.append(main)
+        limits = config.max_requests, config.step_tokens, most_tried
+        trails.append({track: trail_pages(track, main, *limits) for track in trailing})
+    main = mains[0]
+
+    def pages_in(rank: int, room_bytes: int) -> int:
+        page_bytes = 0.0
+        for sizes, track, fixed in zip(by_rank[rank], mains, trails, strict=True):
+            room_bytes -= sum(count * sizes.get(each, 0) for each, count in fixed.items())
+            page_bytes += sizes[track] * main.page_tokens / track.page_tokens
+        return max(0, int(room_bytes / (page_bytes or 1)))
+
+    affordable, poorest = min((pages_in(at, rank.room_bytes), rank.rank) for at, rank in enumerate(ranks))
     if affordable < main.pages_for(context):
         raise SparkError(
             f"beside its weights, rank {poorest} has memory for "
             f"{affordable * main.page_tokens} tokens of cache, but context is {context}",
-            f"lower context{' or serve.max_requests' * bool(fixed)}, raise memory_fraction or add nodes",
+            f"lower context{' or serve.max_requests' * any(trails)}, raise memory_fraction or add nodes",
         )
     num_pages = min(affordable, main.pages_for(context) * config.max_requests)
     if config.cache_tokens:
         if config.cache_tokens < context:
             raise InputError(f"--cache-tokens is {config.cache_tokens}, less than the context of {context}")
         num_pages = min(num_pages, main.pages_for(config.cache_tokens))
-    spare_pages = min(pages_in(rank, rank.spare_bytes) for rank in ranks)
-    pools = [PagePool(track, count, spare_pages=count) for track, count in fixed.items()]
-    return CacheManager(PagePool(main, num_pages, spare_pages), pools)
+    spare_pages = min(pages_in(at, rank.spare_bytes) for at, rank in enumerate(ranks))
+    return [
+        CacheManager(
+            PagePool(
+                track, *(track.pages_for(count * main.page_tokens) for count in (num_pages, spare_pages))
+            ),
+            [PagePool(each, count, spare_pages=count) for each, count in fixed.items()],
+        )
+        for track, fixed in zip(mains, trails, strict=True)
+    ]
 
 
 def step_limits(config: EngineConfig, ranks: list[Loaded]) -> Limits:

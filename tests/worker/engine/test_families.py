@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 from tests.support.engine import running_engine
 from tests.support.families import KIMI_K3, TINY, save_tiny, transformers_logits
-from tests.support.ranks import load, ranks_of, sharded_logits
+from tests.support.ranks import load, ranks_of, sharded_logits, split_of
 from worker.engine.kernels import Kernels, reference
 from worker.engine.kernels.delta import delta_chunks, delta_step
 from worker.engine.layers.context import Device
@@ -33,10 +33,6 @@ def oracle(folder):
     if folder == KIMI_K3:
         return EXPECTED_OF_K3["input_ids"].tolist(), EXPECTED_OF_K3["logits"]
     return TOKENS, transformers_logits(folder, TOKENS)
-
-
-def split_of(text):
-    return {part.rstrip("0123456789"): int(part.lstrip("acdeptlyrs") or 1) for part in text.split()}
 
 
 QUICK = {

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import RepetitionPenaltyLogitsProcessor
 
-from worker.engine.messages import Chunk, Sampling, Steering
+from worker.engine.messages import Chunk, Sampling, Steering, Step
 from worker.engine.sampler import sample
 from worker.engine.scheduler.request import Request
 
@@ -15,14 +15,14 @@ PROBABILITIES = torch.tensor([0.1, 0.4, 0.0, 0.3, 0.2])
 
 def draws(logits, count, **settings):
     chunk = Chunk(tokens=[0] * count, start=0, pages=[], num_logits=count, sampling=Sampling(**settings))
-    return [token.id for token in sample(logits.expand(count, -1), [chunk])[0]]
+    return [token.id for token in sample(logits.expand(count, -1), Step(id=0, chunks=[chunk]))[0]]
 
 
 def choose(logits, steering=None, **settings):
     chunk = Chunk(
         tokens=[0], start=0, pages=[], num_logits=1, sampling=Sampling(**settings), steering=steering
     )
-    return sample(logits[None], [chunk])[0][0]
+    return sample(logits[None], Step(id=0, chunks=[chunk]))[0][0]
 
 
 @pytest.mark.parametrize(

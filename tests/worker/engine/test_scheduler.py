@@ -1,144 +1,14 @@
 import itertools
 import random
-from collections import Counter, deque
+from collections import Counter
 
 import pytest
 
+from tests.support.rig import STATE, WINDOWS, Rig, next_token, random_prompt, random_rig, sizes
 from worker.engine.config import EngineConfig
-from worker.engine.messages import PAGE_TOKENS, Loaded, Sampled, Token, Track, Trail
-from worker.engine.scheduler.cache import CacheManager, trail_pages
-from worker.engine.scheduler.pages import PagePool
-from worker.engine.scheduler.request import Request
-from worker.engine.scheduler.scheduler import Limits, Scheduler
-from worker.engine.sizing import size_cache, step_limits
+from worker.engine.messages import Loaded, Sampled, Token, Track
+from worker.engine.sizing import size_caches, step_limits
 from worker.errors import InputError, SparkError
-
-WINDOWS, STATE = (Track(reach=7), Track(reach=20)), Track(reach=1, is_state=True)
-
-
-def next_token(tokens):
-    return hash(tuple(tokens)) % 1000
-
-
-def place(track, trail, position):
-    page, offset = divmod(position, track.page_tokens)
-    assert page >= trail.first
-    return track, trail.pages[page - trail.first], offset
-
-
-class Rig:
-    """A scheduler over ranks that sample from what the pages really hold.
-
-    Like a key or a value, a slot depends on every token before it, so a page that is shared wrongly or lost
-    changes the answer.
-    """
-
-    def __init__(
-        self,
-        pages=100,
-        max_requests=8,
-        step_tokens=64,
-        beside_streams=64,
-        depth=1,
-        spare=10**6,
-        trailing=(),
-        page_tokens=16,
-    ):
-        main = Track(page_tokens)
-        sizes = {track: trail_pages(track, main, max_requests, step_tokens) for track in trailing}
-        cache = CacheManager(PagePool(main, pages, spare), [PagePool(*each, spare) for each in sizes.items()])
-        self.scheduler = Scheduler(cache, Limits(max_requests, step_tokens, beside_streams, depth))
-        self.main, self.trailing = main, trailing
-        self.in_flight, self.slots = deque(), {}
-
-    def add(self, prompt, max_tokens=1, **fields):
-        self.scheduler.add(request := Request(list(prompt), max_tokens, **fields))
-        return request
-
-    def advance(self):
-        """Returns the step that has run, if any."""
-        while step := self.scheduler.next_step():
-            self.in_flight.append(step)
-        self.check()
-        if not self.in_flight:
-            return None
-        step = self.in_flight.popleft()
-        self.scheduler.complete(Sampled(step_id=step.id, tokens=self.run(step.chunks)))
-        return step
-
-    def finish(self):
-        return list(iter(self.advance, None))
-
-    def run(self, chunks):
-        """As batched kernels may: states are read before any is written, and tokens after all are."""
-        states = [self.read_states(chunk) for chunk in chunks]
-        texts = [self.write(chunk) for chunk in chunks]
-        for chunk, text, before in zip(chunks, texts, states, strict=True):
-            assert all(state == text[: chunk.start] for state in before)
-            for track, trail in self.trails(chunk):
-                if not track.is_state:
-                    for at in range(max(0, chunk.start - (track.reach or chunk.start)), len(text)):
-                        assert self.slots[place(track, trail, at)] == text[: at + 1]
-        return [
-            [Token(id=next_token(text))] * chunk.num_logits for chunk, text in zip(chunks, texts, strict=True)
-        ]
-
-    def trails(self, chunk):
-        return [
-            (self.main, Trail(first=0, pages=chunk.pages)),
-            *zip(self.trailing, chunk.trails, strict=True),
-        ]
-
-    def read_states(self, chunk):
-        states = [(track, trail.pages[0], 0) for track, trail in self.trails(chunk) if track.is_state]
-        return [self.slots[each] for each in states if chunk.start]
-
-    def write(self, chunk):
-        trails = self.trails(chunk)
-        text = (*(self.slots[place(*trails[0], chunk.start - 1)] if chunk.start else ()), *chunk.tokens)
-        for track, trail in trails:
-            if track.is_state:
-                self.slots[track, trail.pages[1], 0] = text
-            else:
-                self.slots |= {
-                    place(track, trail, at): text[: at + 1] for at in range(chunk.start, len(text))
-                }
-        return text
-
-    def check(self):
-        scheduler, limits, size = self.scheduler, self.scheduler.limits, self.main.page_tokens
-        held = Counter(page for request in scheduler.running for page in request.pages)
-        assert len(held) == scheduler.cache.main.num_pages - scheduler.cache.main.num_free
-        assert all(0 <= page < scheduler.cache.main.num_pages for page in held)
-        assert not any(request.pages for request in scheduler.waiting)
-        filled = set()
-        for request in scheduler.running:
-            assert all(held[page] == 1 for page in request.pages[request.num_scheduled // size :])
-            filled |= {(request.pages[at // size], at % size) for at in range(request.num_scheduled)}
-        assert scheduler.used_tokens == len(filled)
-        for pool in scheduler.cache.trailing:
-            held = {page for request in scheduler.running for page in request.trails[pool.track].values()}
-            assert len(held) == pool.num_pages - pool.num_free
-        assert len(self.in_flight) <= limits.steps_in_flight and len(scheduler.running) <= limits.max_requests
-        assert all(sum(sizes(step)) <= limits.step_tokens for step in self.in_flight)
-
-
-def sizes(step):
-    return [len(chunk.tokens) for chunk in step.chunks]
-
-
-def random_rig(draw, **tracks):
-    spans = ((7, 16), (1, 6), (1, 50), (1, 30), (1, 4), (0, 16))
-    pages, *others = (draw.randint(*span) for span in spans)
-    return Rig(-(-pages * PAGE_TOKENS // tracks.get("page_tokens", PAGE_TOKENS)), *others, **tracks)
-
-
-def random_prompt(draw, earlier):
-    """Often the start of an earlier conversation, or that with one token changed."""
-    prompt = draw.choice(earlier).tokens[: draw.randint(1, 60)] if earlier and draw.random() < 0.7 else []
-    if prompt and draw.random() < 0.3:
-        prompt[draw.randrange(len(prompt))] += 1
-    return prompt + [draw.randrange(2) for _ in range(draw.randint(not prompt, 12))]
 
 
 @pytest.mark.parametrize(
@@ -152,10 +22,10 @@ def random_prompt(draw, earlier):
     ids=["pages", "windows", "a state", "all on long pages"],
 )
 def test_under_random_arrivals_and_cancellations_answers_are_right_and_no_page_leaks(tracks):
-    reused = preemptions = 0
-    for seed in range(50):
-        draw = random.Random(seed)
-        rig, requests = random_rig(draw, **tracks), []
+    reused, preemptions, accepted = 0, 0, Counter()
+    for seed in range(60):
+        draw, method = random.Random(seed), [None, "ngram", "draft", "dspark"][seed % 4]
+        rig, requests = random_rig(draw, method=method, **tracks), []
         for _ in range(25):
             if draw.random() < 0.6:
                 requests.append(rig.add(random_prompt(draw, requests), draw.randint(1, 40)))
@@ -164,10 +34,10 @@ def test_under_random_arrivals_and_cancellations_answers_are_right_and_no_page_l
             for _ in range(draw.choice([0, 0, 1, 9])):
                 rig.advance()
         rig.finish()
-        assert (rig.scheduler.cache.main.num_free, rig.scheduler.used_tokens) == (
-            rig.scheduler.cache.main.num_pages,
-            0,
+        assert all(
+            pool.num_free == pool.num_pages for each in rig.caches for pool in (each.main, *each.trailing)
         )
+        accepted[method] += rig.speculator.tally.accepted.total() if method else 0
         for request in requests:
             assert request.finish_reason == "cancelled" or request.num_generated == request.max_tokens, seed
             assert request.num_reused < len(request.prompt)
@@ -176,6 +46,7 @@ def test_under_random_arrivals_and_cancellations_answers_are_right_and_no_page_l
         reused += rig.scheduler.totals.reused_tokens
         preemptions += rig.scheduler.totals.preemptions
     assert reused > 100 and preemptions > 2
+    assert all(accepted[method] > 100 for method in ("ngram", "draft", "dspark"))
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -310,15 +181,15 @@ def test_as_many_steps_are_in_flight_as_stages_can_work_at_once(tp, processors, 
 
 def test_the_pool_is_what_the_poorest_rank_affords_and_requests_can_use():
     config = EngineConfig(model=".", max_requests=4)
-    assert size_cache(config, 1600, loaded("a", "b", pages=300)).main.num_pages == 300
-    assert size_cache(config, 1600, loaded("a", "b")).main.num_pages == 400
+    assert size_caches(config, 1600, loaded("a", "b", pages=300))[0].main.num_pages == 300
+    assert size_caches(config, 1600, loaded("a", "b"))[0].main.num_pages == 400
     with pytest.raises(InputError, match="less than the context"):
-        size_cache(EngineConfig(model=".", cache_tokens=100), 1600, loaded("a"))
+        size_caches(EngineConfig(model=".", cache_tokens=100), 1600, loaded("a"))
 
 
 def test_states_take_their_room_before_the_pages_do():
     config = EngineConfig(model=".", max_requests=2)
-    cache = size_cache(config, 1600, loaded("a", pages=250, trailing=[(STATE, 100)]))
+    [cache] = size_caches(config, 1600, loaded("a", pages=250, trailing=[(STATE, 100)]))
     assert [pool.num_pages for pool in (cache.main, *cache.trailing)] == [150, 10]
     with pytest.raises(SparkError, match=r"memory for 800 tokens.*serve\.max_requests"):
-        size_cache(config, 1600, loaded("a", pages=150, trailing=[(STATE, 100)]))
+        size_caches(config, 1600, loaded("a", pages=150, trailing=[(STATE, 100)]))

@@ -9,6 +9,7 @@ from prometheus_client.registry import Collector
 
 from worker.engine.scheduler.request import Request
 from worker.engine.scheduler.scheduler import Scheduler
+from worker.engine.speculation.speculator import Speculator
 
 PREFIX = "sparkconsole:"
 SECONDS = [round(digit * 10.0**power, 3) for power in range(-3, 4) for digit in (1, 2, 3, 5, 7)]
@@ -91,3 +92,21 @@ class _SchedulerCounts(Collector):
             ("requests_waiting", "Requests waiting for room", len(scheduler.waiting)),
         ):
             yield GaugeMetricFamily(PREFIX + name, meaning, value)
+        if scheduler.speculator:
+            yield from _speculation(scheduler.speculator)
+
+
+def _speculation(speculator: Speculator) -> Iterator[Metric]:
+    tally = speculator.tally
+    for name, meaning, value in (
+        ("drafts", "Steps that verified guesses, summed over requests", tally.drafts),
+        ("drafted_tokens", "Guesses verified", tally.drafted_tokens),
+        ("accepted_tokens", "Guesses that passed", tally.accepted.total()),
+    ):
+        yield CounterMetricFamily(PREFIX + name, meaning, value)
+    by_position = CounterMetricFamily(
+        PREFIX + "accepted_at", "Guesses that passed, from 0", labels=["position"]
+    )
+    for position in range(speculator.tokens):
+        by_position.add_metric([str(position)], tally.accepted[position])
+    yield by_position

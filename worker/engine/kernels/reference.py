@@ -234,7 +234,8 @@ class Kernels:
         """For [requests, rows, heads, width]. `pages` has the state to read, then one for each row."""
         state, outs = states[pages[:, 0]], []
         for row in range(q.shape[1]):
-            out, state = delta_step(*(x[:, row, :, None] for x in (q, k, v, decay, beta)), state)
+            at = (slice(None), row, slice(None), None)
+            out, state = delta_step(q[at], k[at], v[at], decay[at], beta[at], state)
             states[pages[:, row + 1]] = state
             outs.append(out[:, :, 0])
         return torch.stack(outs, dim=1)

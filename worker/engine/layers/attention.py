@@ -24,9 +24,11 @@ class GroupedQueryAttention:
         always_biases_inputs: bool = False,
         norms_heads: bool = False,
         has_sinks: bool = False,
+        is_causal: bool = True,
+        layers: str = "model.layers",
     ) -> None:
         shape, shard, width = context.shape, context.shard, context.shape.head_dim
-        name, kv_heads = f"model.layers.{layer}.self_attn", len(shard.head_groups)
+        name, kv_heads = f"{layers}.{layer}.self_attn", len(shard.head_groups)
         query = per_head(f"{name}.q_proj", shape.num_attention_heads, shard.heads, width)
         key, value = (
             per_head(f"{name}.{part}_proj", shape.num_key_value_heads, shard.head_groups, width)
@@ -35,7 +37,7 @@ class GroupedQueryAttention:
         qkv = SplitByOutput(
             context, shape.hidden_size, query, key, value, bias=shape.attention_bias or always_biases_inputs
         )
-        self._qkv = RmsNorm(context, f"model.layers.{layer}.input_layernorm").before(qkv.packed, qkv.bias)
+        self._qkv = RmsNorm(context, f"{layers}.{layer}.input_layernorm").before(qkv.packed, qkv.bias)
         self._output = SplitByInput(
             context, f"{name}.o_proj", query.num_outputs, query.rows, shape.attention_bias
         )
@@ -56,7 +58,7 @@ class GroupedQueryAttention:
             self._cache = self._context.cache
         self._kernels, self._rotary, self._width = context.kernels, rotary, width
         self.fused = None
-        if not (has_sinks or self._window or shard.parallel.dcp > 1):
+        if is_causal and not (has_sinks or self._window or shard.parallel.dcp > 1):
             chain = Chain((AttentionBlock(self._qkv, self._output.packed, self._head_norms),))
             complete = self._output.complete if shard.parallel.tp > 1 or shape.attention_bias else None
             self.fused = Fused(context.kernels, chain, complete, rotary, (self._cache,))
@@ -64,15 +66,23 @@ class GroupedQueryAttention:
     def __call__(self, x: Tensor, residual: Tensor, batch: Batch) -> Tensor:
         if self.fused:
             return self.fused(x, residual, batch)
-        kernels, pages = self._kernels, self._cache.pages
-        rotation, paging = self._rotary(batch.positions), batch.paging(self._cache.spacing)
-        qkv = kernels.project(x, residual, self._qkv)
-        if self._head_norms:
-            qkv = kernels.norm_heads(qkv, self._head_norms, self._qkv.eps, pages.shape[2])
-        queries, scale = kernels.rotate_and_cache(qkv, rotation, pages, paging), self._width**-0.5
+        queries, scale = self._cached(self._kernels.project(x, residual, self._qkv), batch), self._width**-0.5
         if self._window:
-            attended = kernels.attend_partly(queries, pages, paging, scale, self._window)
+            paging = batch.paging(self._cache.spacing)
+            attended = self._kernels.attend_partly(queries, self._cache.pages, paging, scale, self._window)
         else:
             attended = self._context.attend(queries, batch, scale)
         values = attended.values if self._sinks is None else attended.beside(self._sinks)
         return self._output(values.flatten(1).to(x.dtype))
+
+    def remember(self, x: Tensor, batch: Batch) -> None:
+        """Caches the keys and values of `x`, which skips the norm."""
+        qkv = self._kernels.linear(x, self._qkv.packed)
+        self._cached(qkv if self._qkv.bias is None else qkv.add_(self._qkv.bias), batch)
+
+    def _cached(self, qkv: Tensor, batch: Batch) -> Tensor:
+        """Returns the queries."""
+        pages, paging = self._cache.pages, batch.paging(self._cache.spacing)
+        if self._head_norms:
+            qkv = self._kernels.norm_heads(qkv, self._head_norms, self._qkv.eps, pages.shape[2])
+        return self._kernels.rotate_and_cache(qkv, self._rotary(batch.positions), pages, paging)

@@ -104,7 +104,15 @@ class GroupedOutput:
 
 
 class CompressedAttention:
-    def __init__(self, context: LayerContext[CompressedShape], name: str, ratio: int, rotary: Rotary) -> None:
+    def __init__(
+        self,
+        context: LayerContext[CompressedShape],
+        name: str,
+        ratio: int,
+        rotary: Rotary,
+        block_size: int = 0,
+    ) -> None:
+        """The tokens of a draft's block see each other, and a whole window before the first."""
         shape, own, width = context.shape, context.shard.heads, context.shape.head_dim
         heads, rank = shape.num_attention_heads, shape.q_lora_rank
         self._inputs = SplitByOutput(
@@ -114,7 +122,10 @@ class CompressedAttention:
         self._queries = SplitByOutput(context, rank, per_head(f"{name}.wq_b", heads, own, width))
         self._entry_norm = RmsNorm(context, f"{name}.kv_norm", width)
         self._sinks = context.tensor(f"{name}.attn_sink", (heads,), own, dtype=torch.float32)
-        self._window = context.caches.of_window(1, 1, width, context.cache_dtype, shape.sliding_window)
+        self._window = context.caches.of_window(
+            1, 1, width, context.cache_dtype, shape.sliding_window + bool(block_size)
+        )
+        self._visible = shape.sliding_window + block_size
         self._compressor = Compressor(context, f"{name}.compressor", width, ratio, rotary) if ratio else None
         self._indexer = Indexer(context, f"{name}.indexer", rotary) if ratio == FINE_RATIO else None
         self._output = GroupedOutput(context, name)
@@ -127,20 +138,20 @@ class CompressedAttention:
         queries = kernels.norm(
             self._queries(low_rank).unflatten(1, (-1, shape.head_dim)), 1, shape.rms_norm_eps
         )
-        queries, entries = (
-            turn(queries, batch.positions),
-            turn(self._entry_norm(entries)[:, None], batch.positions),
-        )
-
-        recent = batch.paging(self._window.spacing)
-        kernels.write(entries[:, None], self._window.pages, recent.slots)
-        attended = kernels.attend_partly(
-            queries, self._window.pages, recent, self._scale, shape.sliding_window
-        )
+        queries, recent = turn(queries, batch.positions), batch.paging(self._window.spacing)
+        self._write(entries, batch)
+        attended = kernels.attend_partly(queries, self._window.pages, recent, self._scale, self._visible)
         if self._compressor:
             attended = attended.merged(self._attend_pooled(self._compressor, x, low_rank, queries, batch))
         # The values were rotated, being keys too.
         return self._output(turn(attended.beside(self._sinks), batch.positions, backwards=True).to(x.dtype))
+
+    def remember(self, x: Tensor, batch: Batch) -> None:
+        self._write(self._inputs.each(x)[1], batch)
+
+    def _write(self, entries: Tensor, batch: Batch) -> None:
+        entries = self._rotary.turn_pairs(self._entry_norm(entries)[:, None], batch.positions)
+        self._kernels.write(entries[:, None], self._window.pages, batch.paging(self._window.spacing).slots)
 
     def _attend_pooled(
         self, source: Compressor, x: Tensor, low_rank: Tensor, queries: Tensor, batch: Batch

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -40,6 +40,7 @@ class LayerContext(Generic[Shape]):
     dtype: torch.dtype
     experts_device: Device | None = None  # if it is another
     has_fp8_cache: bool = False
+    taps: tuple[int, ...] = ()  # the layers whose output a draft reads
     on_progress: Callable[[float], None] = lambda fraction: None
     caches: Caches = field(init=False)
 
@@ -57,6 +58,16 @@ class LayerContext(Generic[Shape]):
 
     def for_experts(self) -> "LayerContext[Shape]":
         return replace(self, device=self.experts_device or self.device)
+
+    def for_draft(self, shape: ModelShape, shard: Shard, checkpoint: Checkpoint) -> "LayerContext[Any]":
+        """On the same devices. A draft that reads the taps also shares the pages."""
+        context: LayerContext[Any] = self
+        context = replace(
+            context, shape=shape, shard=shard, checkpoint=checkpoint, taps=(), on_progress=lambda _: None
+        )
+        if self.taps:
+            object.__setattr__(context, "caches", self.caches)
+        return context
 
     def tensor(
         self, name: str, shape: Sequence[int], *ranges: range, dtype: torch.dtype | None = None

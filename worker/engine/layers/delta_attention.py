@@ -44,27 +44,37 @@ class DeltaAttention:
         decay = (self._decays(low_rank) + self._decay_bias).unflatten(1, (-1, self._width))
         decay = -self._fastest_decay * (self._decay_slopes * decay).sigmoid()
 
-        states, histories, outs = self._states.pages[0], self._histories.pages[0], []
-        for span, (before, after) in zip(
-            batch.spans, batch.state_pages(self._states.spacing.track), strict=True
-        ):
+        states, histories, out = self._states.pages[0], self._histories.pages[0], torch.empty_like(decay)
+        recurrences = batch.recurrences(self._states.spacing.track)
+        for rows, pages in recurrences.stepwise:
+            windows = self._windows(histories[pages[:, 0]], inputs[rows])
+            histories[pages[:, 1:]] = windows[..., 1:].mT
+            out[rows] = self._kernels.delta_steps(
+                *self._convolved(windows), decay[rows], beta[rows], states, pages
+            )
+        for span, before, after in recurrences.chunked:
             state, history = states[before], histories[before]
             if span.count == span.context_len:
                 state, history = torch.zeros_like(state), torch.zeros_like(history)
-            recent = torch.cat([history, inputs[span.rows]])
-            rates = decay[span.rows].transpose(0, 1), beta[span.rows].transpose(0, 1)
-            out, states[after] = self._kernels.delta_rule(
-                *self._convolved(recent), *rates, state, self._fastest_decay
+            windows = self._windows(history, inputs[span.rows])
+            by_head = (
+                each.transpose(0, 1)
+                for each in (*self._convolved(windows), decay[span.rows], beta[span.rows])
             )
-            histories[after] = recent[span.count :]
-            outs.append(out.transpose(0, 1))
-        normed = self._kernels.norm(torch.cat(outs), self._output_gain, self._eps).flatten(1)
+            q, k, v, decays, rates = by_head
+            own, states[after] = self._kernels.delta_rule(q, k, v, decays, rates, state, self._fastest_decay)
+            histories[after], out[span.rows] = windows[-1, :, 1:].mT, own.transpose(0, 1)
+        normed = self._kernels.norm(out, self._output_gain, self._eps).flatten(1)
         return self._output((normed * gate.float().sigmoid()).to(x.dtype))
 
-    def _convolved(self, recent: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Queries, keys and values, each as [heads, tokens, width]."""
-        mixed = F.silu((recent.float().unfold(0, self._taps.shape[-1], 1) * self._taps[:, 0]).sum(-1))
-        queries, keys, values = mixed.unflatten(1, (3, -1, self._width)).permute(1, 2, 0, 3)
+    def _windows(self, history: Tensor, inputs: Tensor) -> Tensor:
+        """What the convolution sees for each token, as [..., tokens, channels, taps]."""
+        return torch.cat([history, inputs], dim=-2).unfold(-2, self._taps.shape[-1], 1)
+
+    def _convolved(self, windows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Queries, keys and values, each as [..., tokens, heads, width]."""
+        mixed = F.silu((windows.float() * self._taps[:, 0]).sum(-1))
+        queries, keys, values = mixed.unflatten(-1, (3, -1, self._width)).unbind(-3)
         return _unit(queries) * self._width**-0.5, _unit(keys), values
 
 

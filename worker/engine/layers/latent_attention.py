@@ -15,7 +15,9 @@ INNER_EPS = 1e-6  # whatever the config says
 
 
 class LatentAttention:
-    def __init__(self, context: LayerContext[LatentShape], name: str, rotary: Rotary | None) -> None:
+    def __init__(
+        self, context: LayerContext[LatentShape], name: str, rotary: Rotary | None, eps: float = INNER_EPS
+    ) -> None:
         shape, own = context.shape, context.shard.heads
         heads, hidden, rank = shape.num_attention_heads, shape.hidden_size, shape.kv_lora_rank
         key_width = shape.qk_nope_head_dim + shape.qk_rope_head_dim
@@ -24,14 +26,14 @@ class LatentAttention:
         self._queries = None
         if shape.q_lora_rank:
             query = Projection(f"{name}.q_a_proj", shape.q_lora_rank)
-            self._query_norm = RmsNorm(context, f"{name}.q_a_layernorm", shape.q_lora_rank, INNER_EPS)
+            self._query_norm = RmsNorm(context, f"{name}.q_a_layernorm", shape.q_lora_rank, eps)
             self._queries = SplitByOutput(
                 context, query.num_outputs, per_head(f"{name}.q_b_proj", heads, own, key_width)
             )
         else:
             query = per_head(f"{name}.q_proj", heads, own, key_width)
         self._inputs = SplitByOutput(context, hidden, query, entry, *[gate] * shape.mla_use_output_gate)
-        self._latent_norm = RmsNorm(context, f"{name}.kv_a_layernorm", rank, INNER_EPS)
+        self._latent_norm = RmsNorm(context, f"{name}.kv_a_layernorm", rank, eps)
         self._to_keys, self._to_values = (
             context.keep(part.contiguous()) for part in _expansions(context, name)
         )
@@ -46,13 +48,9 @@ class LatentAttention:
         if self._queries:
             queries = self._queries(self._query_norm(queries))
         queries = queries.unflatten(1, (-1, self._key_width))
-        entries = torch.cat([self._latent_norm(entries[:, :rank]), entries[:, rank:]], dim=1)[:, None]
         if self._rotary:
-            queries, entries = (self._rotary.turn_pairs(each, batch.positions) for each in (queries, entries))
-
-        cache = self._context.cache
-        paging = batch.paging(cache.spacing)
-        self._kernels.write(entries[paging.writers, None], cache.pages, paging.slots)
+            queries = self._rotary.turn_pairs(queries, batch.positions)
+        self._write(entries, batch)
         folded = torch.einsum("thk,hkr->thr", queries[..., :own_width], self._to_keys)
         attended = self._context.attend(
             torch.cat([folded, queries[..., own_width:]], dim=-1), batch, self._scale
@@ -61,6 +59,17 @@ class LatentAttention:
             "thr,hvr->thv", attended.values[..., :rank].to(x.dtype), self._to_values
         ).flatten(1)
         return self._output(values * gate[0].sigmoid() if gate else values)
+
+    def remember(self, x: Tensor, batch: Batch) -> None:
+        self._write(self._inputs.each(x)[1], batch)
+
+    def _write(self, entries: Tensor, batch: Batch) -> None:
+        rank, cache = self._to_keys.shape[2], self._context.cache
+        entries = torch.cat([self._latent_norm(entries[:, :rank]), entries[:, rank:]], dim=1)[:, None]
+        if self._rotary:
+            entries = self._rotary.turn_pairs(entries, batch.positions)
+        paging = batch.paging(cache.spacing)
+        self._kernels.write(entries[paging.writers, None], cache.pages, paging.slots)
 
 
 def _expansions(context: LayerContext[LatentShape], name: str) -> tuple[Tensor, Tensor]:

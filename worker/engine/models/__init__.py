@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 from worker.engine.batch import Batch, NamedTensors
 from worker.engine.layers.context import LayerContext
+from worker.engine.layers.vocabulary import Ends
 from worker.engine.models.deepseek_v3 import deepseek_v3
 from worker.engine.models.deepseek_v4 import DeepseekV4
 from worker.engine.models.gpt_oss import gpt_oss
@@ -17,8 +18,10 @@ from worker.engine.models.qwen import qwen2, qwen3, qwen3_moe
 class Model(Protocol):
     """One pipeline stage: the whole model with parts absent."""
 
+    ends: Ends
+
     def forward(self, batch: Batch, inputs: NamedTensors) -> NamedTensors:
-        """Takes what the stage before returned. The last stage returns `logits`."""
+        """Takes what the stage before returned. Also returns its taps, and on the last stage `logits`."""
 
 
 FAMILIES: dict[str, Callable[[LayerContext[Any]], Model]] = {

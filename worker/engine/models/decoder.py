@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from worker.engine.batch import Batch, NamedTensors
+from worker.engine.batch import TAP, Batch, NamedTensors
 from worker.engine.layers.attention import GroupedQueryAttention
 from worker.engine.layers.context import LayerContext
 from worker.engine.layers.fused import joined
@@ -30,22 +30,32 @@ class Decoder:
         layer: Callable[[int], Iterable[Block]],
         gains: Gains | None = None,
     ) -> None:
-        self._ends = Ends(context, "model.embed_tokens", "model.norm", "lm_head")
+        self.ends = Ends(context, "model.embed_tokens", "model.norm", "lm_head")
         self._gains = gains or Gains()
-        blocks = (_fused(block) for index in context.own_layers() for block in layer(index))
-        self._blocks = joined(blocks, self._gains.block)
+        # Blocks are joined up to each layer that is tapped.
+        self._runs: list[tuple[list[Block], int | None]] = []
+        blocks: list[Block] = []
+        for index in context.own_layers():
+            blocks += map(_fused, layer(index))
+            if index in context.taps or index == context.shard.layers[-1]:
+                self._runs.append(
+                    (joined(blocks, self._gains.block), index if index in context.taps else None)
+                )
+                blocks = []
 
     def forward(self, batch: Batch, inputs: NamedTensors) -> NamedTensors:
-        ends, gains = self._ends, self._gains
+        ends, gains, taps = self.ends, self._gains, {}
         x = _times(ends.embed(batch.token_ids), gains.embedding) if ends.is_first else inputs["hidden"]
         residual = torch.zeros_like(x)
-        for block in self._blocks:
-            x = _times(block(x, residual, batch), gains.block)
+        for blocks, tapped in self._runs:
+            for block in blocks:
+                x = _times(block(x, residual, batch), gains.block)
+            if tapped is not None:
+                taps[f"{TAP}{tapped}"] = x + residual
         if ends.is_last:
-            return {
-                "logits": _times(ends.logits(batch.at_logits(x), batch.at_logits(residual)), gains.logits)
-            }
-        return {"hidden": x + residual}
+            logits = ends.logits(batch.at_logits(x), batch.at_logits(residual))
+            return taps | {"logits": _times(logits, gains.logits)}
+        return taps | {"hidden": x + residual}
 
 
 def second_norm(context: LayerContext[ModelShape], index: int) -> RmsNorm:

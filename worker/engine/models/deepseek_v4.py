@@ -1,6 +1,8 @@
 """DeepSeek V4: several residual streams, compressed attention, and first layers routed by token id."""
 
-from worker.engine.batch import Batch, NamedTensors
+from torch import Tensor
+
+from worker.engine.batch import TAP, Batch, NamedTensors
 from worker.engine.kernels.operands import Activation
 from worker.engine.layers.compressed_attention import CompressedAttention
 from worker.engine.layers.context import LayerContext
@@ -17,41 +19,58 @@ from worker.spec.shapes import (
 )
 
 
+class V4Layer:
+    def __init__(
+        self,
+        context: LayerContext[CompressedShape],
+        name: str,
+        attention: CompressedAttention,
+        is_hashed: bool = False,
+    ) -> None:
+        halves: dict[str, Sublayer] = {"attn": attention, "ffn": _mixture(context, f"{name}.ffn", is_hashed)}
+        self._attention, self._experts = (
+            HyperConnection(context, f"{name}.hc_{half}", RmsNorm(context, f"{name}.{half}_norm"), inner)
+            for half, inner in halves.items()
+        )
+
+    def __call__(self, streams: Tensor, batch: Batch) -> Tensor:
+        return self._experts(self._attention(streams, batch), batch)
+
+
 class DeepseekV4:
     def __init__(self, context: LayerContext[CompressedShape]) -> None:
         shape = context.shape
         stretched = shape.rope.model_copy(
             update={"rope_theta": shape.compress_rope_theta, "attention_factor": 1.0}
         )
-        near, far = (
-            Rotary(context, rope, shape.qk_rope_head_dim)
-            for rope in (Rope(rope_theta=shape.rope.rope_theta), stretched)
-        )
-        self._ends = Ends(context, "embed", "norm", "head")
-        self._last_gate = StreamGate(context, "hc_head") if self._ends.is_last else None
-        self._streams = shape.hc_mult
-        self._blocks: list[HyperConnection] = []
+        near, far = window_rotary(context), Rotary(context, stretched, shape.qk_rope_head_dim)
+        self.ends = Ends(context, "embed", "norm", "head")
+        self._last_gate = StreamGate(context, "hc_head") if self.ends.is_last else None
+        self._streams, self._taps = shape.hc_mult, context.taps
+        self._layers = {}
         for index in context.own_layers():
             name, ratio = f"layers.{index}", shape.compress_ratios[index]
-            halves: dict[str, Sublayer] = {
-                "attn": CompressedAttention(context, f"{name}.attn", ratio, far if ratio else near),
-                "ffn": _mixture(context, f"{name}.ffn", is_hashed=index < shape.num_hash_layers),
-            }
-            self._blocks += [
-                HyperConnection(context, f"{name}.hc_{half}", RmsNorm(context, f"{name}.{half}_norm"), inner)
-                for half, inner in halves.items()
-            ]
+            attention = CompressedAttention(context, f"{name}.attn", ratio, far if ratio else near)
+            self._layers[index] = V4Layer(context, name, attention, is_hashed=index < shape.num_hash_layers)
 
     def forward(self, batch: Batch, inputs: NamedTensors) -> NamedTensors:
-        if self._ends.is_first:
-            streams = self._ends.embed(batch.token_ids)[:, None].expand(-1, self._streams, -1)
+        if self.ends.is_first:
+            streams = self.ends.embed(batch.token_ids)[:, None].expand(-1, self._streams, -1)
         else:
             streams = inputs["streams"]
-        for block in self._blocks:
-            streams = block(streams, batch)
+        taps = {}
+        for index, layer in self._layers.items():
+            streams = layer(streams, batch)
+            if index in self._taps:
+                taps[f"{TAP}{index}"] = streams.mean(1)
         if self._last_gate:
-            return {"logits": self._ends.logits(*self._last_gate(streams[batch.logit_rows]))}
-        return {"streams": streams}
+            return taps | {"logits": self.ends.logits(*self._last_gate(batch.at_logits(streams)))}
+        return taps | {"streams": streams}
+
+
+def window_rotary(context: LayerContext[CompressedShape]) -> Rotary:
+    """A layer that has only its window is not stretched."""
+    return Rotary(context, Rope(rope_theta=context.shape.rope.rope_theta), context.shape.qk_rope_head_dim)
 
 
 def _mixture(context: LayerContext[CompressedShape], name: str, is_hashed: bool) -> Mixture:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from worker.engine.batch import Batch, NamedTensors
+from worker.engine.batch import TAP, Batch, NamedTensors
 from worker.engine.kernels.operands import Activation
 from worker.engine.layers.context import LayerContext
 from worker.engine.layers.delta_attention import DeltaAttention
@@ -44,25 +44,26 @@ class KimiLayer:
 
 class KimiK3:
     def __init__(self, context: LayerContext[KimiShape]) -> None:
-        self._ends = Ends(context, f"{MODEL}.embed_tokens", f"{MODEL}.norm", "language_model.lm_head")
-        self._last_mixer = BlockMixer(context, f"{MODEL}.output_attn_res") if self._ends.is_last else None
-        self._layers = [KimiLayer(context, index) for index in context.own_layers()]
+        self.ends = Ends(context, f"{MODEL}.embed_tokens", f"{MODEL}.norm", "language_model.lm_head")
+        self._last_mixer = BlockMixer(context, f"{MODEL}.output_attn_res") if self.ends.is_last else None
+        self._layers = {index: KimiLayer(context, index) for index in context.own_layers()}
+        self._taps = context.taps
 
     def forward(self, batch: Batch, inputs: NamedTensors) -> NamedTensors:
-        if self._ends.is_first:
-            running = self._ends.embed(batch.token_ids)
+        if self.ends.is_first:
+            running = self.ends.embed(batch.token_ids)
             blocks = running.new_empty(len(running), 0, running.shape[1])
         else:
             blocks, running = inputs["blocks"], inputs["running"]
-        for layer in self._layers:
+        taps = {}
+        for index, layer in self._layers.items():
             blocks, running = layer(blocks, running, batch)
+            if index in self._taps:
+                taps[f"{TAP}{index}"] = running
         if self._last_mixer:
-            return {
-                "logits": self._ends.logits(
-                    self._last_mixer(blocks[batch.logit_rows], running[batch.logit_rows])
-                )
-            }
-        return {"blocks": blocks, "running": running}
+            mixed = self._last_mixer(batch.at_logits(blocks), batch.at_logits(running))
+            return taps | {"logits": self.ends.logits(mixed)}
+        return taps | {"blocks": blocks, "running": running}
 
 
 def _attention(context: LayerContext[KimiShape], name: str, index: int) -> Sublayer:

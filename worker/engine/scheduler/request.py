@@ -1,12 +1,13 @@
 """One generation, as the scheduler sees it."""
 
+import copy
 import hashlib
 from array import array
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
-from worker.engine.messages import PAGE_TOKENS, Sampling, Steering, Token, Track
+from worker.engine.messages import PAGE_TOKENS, Guess, Sampling, Steering, Token, Track
 
 FinishReason = Literal["stop", "length", "cancelled"]
 
@@ -17,6 +18,8 @@ class Guide(Protocol):
     def allowed(self) -> bytes: ...
 
     def accept(self, token: int) -> None: ...
+
+    def copy(self) -> "Guide": ...
 
 
 class SeenTokens:
@@ -31,6 +34,11 @@ class SeenTokens:
             self._count_at[token] = len(self._pairs) + 1
             self._pairs.extend((token, 0))
         self._pairs[self._count_at[token]] += 1
+
+    def copy(self) -> "SeenTokens":
+        twin = SeenTokens([])
+        twin._count_at, twin._pairs = self._count_at.copy(), self._pairs[:]
+        return twin
 
     def __bytes__(self) -> bytes:
         return self._pairs.tobytes()
@@ -51,6 +59,8 @@ class Request:
     trails: defaultdict[Track, dict[int, int]] = field(init=False, default_factory=lambda: defaultdict(dict))
     fork: int = field(init=False, default=0)  # where it was last seen to part from another request
     num_scheduled: int = field(init=False, default=0)
+    num_tried: int = field(init=False, default=0)  # tokens after those, which may be taken back
+    snapshots: defaultdict[Track, list[int]] = field(init=False, default_factory=lambda: defaultdict(list))
     num_reused: int = field(init=False, default=0)
     was_preempted: bool = field(init=False, default=False)
     admitted_at: float | None = field(init=False, default=None)
@@ -68,7 +78,7 @@ class Request:
     @property
     def num_unscheduled(self) -> int:
         """Zero while its next token is being computed."""
-        return len(self.tokens) - self.num_scheduled
+        return max(0, len(self.tokens) - self.num_scheduled - self.num_tried)
 
     @property
     def is_decoding(self) -> bool:
@@ -91,6 +101,24 @@ class Request:
             allowed=self.guide.allowed() if self.guide else b"",
             discouraged=list(self.end_tokens) if is_too_short else [],
         )
+
+    def steered(self, guesses: list[Guess], steering: Steering | None) -> list[Guess]:
+        """Each with the steering that holds if it passes. `steering` is that of the first.
+
+        One that the grammar forbids stays, as the last: to drop a guess for what it is would bias sampling.
+        """
+        if not (steering and guesses):
+            return guesses
+        twin, steered = copy.copy(self), list[Guess]()
+        twin.tokens = self.tokens.copy()
+        twin._seen, twin.guide = self._seen and self._seen.copy(), self.guide and self.guide.copy()
+        for guess in guesses:
+            if guess.id in self.end_tokens or (steering and not steering.allows(guess.id)):
+                return [*steered, guess]
+            twin._append(guess.id)
+            steering = twin.steering()
+            steered.append(guess.model_copy(update={"steering": steering}))
+        return steered
 
     def extend(self, tokens: list[Token]) -> list[Token]:
         """Takes tokens up to the one that finishes the request, and returns those taken."""

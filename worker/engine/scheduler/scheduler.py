@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from worker.engine.messages import Chunk, Sampled, Step, Token
 from worker.engine.scheduler.cache import CacheManager
 from worker.engine.scheduler.request import Request
+from worker.engine.speculation.speculator import Speculator
 
 STEPS_FOR_A_BACKLOG = 8
 
@@ -36,14 +37,16 @@ class Totals:
 
 
 class Scheduler:
-    def __init__(self, cache: CacheManager, limits: Limits) -> None:
+    def __init__(self, cache: CacheManager, limits: Limits, speculator: Speculator | None = None) -> None:
         self.cache = cache
         self.limits = limits
+        self.speculator = speculator
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
         self.totals = Totals()
         self._in_flight: dict[int, list[tuple[Request, Chunk]]] = {}
-        self._num_steps = 0
+        self._drafting: set[Request] = set()
+        self._num_steps = self._num_turns = 0
 
     @property
     def capacity_tokens(self) -> int:
@@ -74,43 +77,59 @@ class Scheduler:
             return None
         self._grow_running()
         self._admit()
-        batch = [(request, self._take_chunk(request, 1)) for request in self._streams_due()]
-        batch += self._prompt_chunks(self.limits.step_tokens - len(batch))
+        streams = self._streams_due()
+        most_guesses = self.limits.step_tokens // max(1, len(streams)) - 1
+        if self.speculator and (batch := self.speculator.consult(streams, most_guesses, len(self.running))):
+            self._drafting.update(request for request, _ in batch)
+            return self._send(batch, is_for_draft=True)
+        batch = [(request, self._stream_chunk(request, most_guesses)) for request in streams]
+        batch += self._prompt_chunks(self.limits.step_tokens - sum(len(chunk.tokens) for _, chunk in batch))
         if not batch:
             return None
         for request, chunk in batch:
             self.cache.settle(request, chunk.start)
-        self._num_steps += 1
-        self._in_flight[self._num_steps] = batch
-        return Step(id=self._num_steps, chunks=[chunk for _, chunk in batch])
+        return self._send(batch)
 
     def complete(self, result: Sampled) -> list[tuple[Request, list[Token]]]:
         """Returns the requests that gained tokens, with those tokens."""
-        progress = []
-        for (request, chunk), sampled in zip(self._in_flight.pop(result.step_id), result.tokens, strict=True):
+        batch, progress = self._in_flight.pop(result.step_id), []
+        if self.speculator and result.guesses:
+            drafted = [request for request, _ in batch]
+            self._drafting.difference_update(drafted)
+            self.speculator.take(dict(zip(drafted, result.guesses, strict=True)))
+            return []
+        for (request, chunk), sampled in zip(batch, result.tokens, strict=True):
             self.totals.prefill_tokens += max(0, min(len(chunk.tokens), len(request.prompt) - chunk.start))
             if tokens := request.extend(sampled):
                 self.totals.generated_tokens += len(tokens)
                 self.totals.sampling_steps += 1
                 progress.append((request, tokens))
+                self.cache.keep(request, len(tokens))
+                if self.speculator:
+                    self.speculator.learn(request, len(chunk.guesses), [token.id for token in tokens])
                 if request.finish_reason:
                     self._remove(request)
         return progress
+
+    def _send(self, batch: list[tuple[Request, Chunk]], is_for_draft: bool = False) -> Step:
+        self._num_steps += 1
+        self._num_turns += not is_for_draft
+        self._in_flight[self._num_steps] = batch
+        return Step(id=self._num_steps, chunks=[chunk for _, chunk in batch], is_for_draft=is_for_draft)
 
     def _streams_due(self) -> list[Request]:
         """A step takes only its share of the streams, so that every stage has a step to work on."""
         streams = [request for request in self.running if request.is_decoding]
         share = min(math.ceil(len(streams) / self.limits.steps_in_flight), self.limits.step_tokens)
-        return [each for each in streams if each.num_unscheduled and not self.cache.pages_lacking(each)][
-            :share
-        ]
+        waiting = (each for each in streams if each.num_unscheduled and each not in self._drafting)
+        return [each for each in waiting if not self.cache.pages_lacking(each)][:share]
 
     def _prompt_chunks(self, budget: int) -> Iterator[tuple[Request, Chunk]]:
         prompts = [request for request in self.running if request.num_unscheduled and not request.is_decoding]
         if any(request.is_decoding for request in self.running):
             budget = min(budget, self._pace_beside_streams(prompts))
         # By turns the oldest and the shortest go first, so that neither kind waits for all of the other.
-        if self._num_steps % 2:
+        if self._num_turns % 2:
             prompts.sort(key=lambda request: request.num_unscheduled)
         for request in prompts:
             if budget <= 0:
@@ -133,7 +152,7 @@ class Scheduler:
         for request in self.running:
             while self.cache.pages_lacking(request) > self.cache.main.num_free:
                 youngest = self.running[-1]
-                if not youngest.num_unscheduled:
+                if not youngest.num_unscheduled or youngest in self._drafting:
                     return  # Its token is in flight; it can be preempted once that has arrived.
                 self._preempt(youngest)
                 if youngest is request:
@@ -161,20 +180,18 @@ class Scheduler:
             self.totals.reused_tokens += num_tokens
 
     def _take_chunk(self, request: Request, count: int) -> Chunk:
-        start = request.num_scheduled
-        pages, trails = self.cache.extend(request, count)
-        tokens = request.tokens[start : start + count]
-        if request.num_unscheduled:
-            return Chunk(tokens=tokens, start=start, pages=pages, trails=trails, num_logits=0)
-        return Chunk(
-            tokens=tokens,
-            start=start,
-            pages=pages,
-            trails=trails,
-            num_logits=1,
-            sampling=request.sampling,
-            steering=request.steering(),
-        )
+        chunk = self.cache.extend(request, count)
+        steering = request.steering() if chunk.num_logits else None
+        return chunk.model_copy(update={"steering": steering}) if steering else chunk
+
+    def _stream_chunk(self, request: Request, most_guesses: int) -> Chunk:
+        if not (self.speculator and (guesses := self.speculator.guesses(request)[:most_guesses])):
+            return self._take_chunk(request, 1)
+        steering = request.steering()
+        guesses = request.steered(guesses, steering)
+        tokens = [request.tokens[-1], *(guess.id for guess in guesses)]
+        chunk = self.cache.try_out(request, tokens, num_logits=len(tokens))
+        return chunk.model_copy(update={"steering": steering, "guesses": guesses})
 
     def _preempt(self, request: Request) -> None:
         self._remove(request)
@@ -185,3 +202,5 @@ class Scheduler:
     def _remove(self, request: Request) -> None:
         (self.running if request in self.running else self.waiting).remove(request)
         self.cache.release(request)
+        if self.speculator:
+            self.speculator.forget(request)

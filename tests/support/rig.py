@@ -1,0 +1,181 @@
+"""The real scheduler over ranks that are made of integers."""
+
+import random
+from collections import Counter, deque
+
+from worker.engine.messages import PAGE_TOKENS, Guess, Sampled, Token, Track, Trail
+from worker.engine.scheduler.cache import CacheManager, trail_pages
+from worker.engine.scheduler.pages import PagePool
+from worker.engine.scheduler.request import Request
+from worker.engine.scheduler.scheduler import Limits, Scheduler
+from worker.engine.speculation.drafters import BlockDrafter, SerialDrafter
+from worker.engine.speculation.lookup import Lookup
+from worker.engine.speculation.speculator import Speculator
+from worker.spec.draft import Dspark
+
+GUESSES = 5
+WINDOWS, STATE = (Track(reach=7), Track(reach=20)), Track(reach=1, is_state=True)
+
+
+def next_token(tokens):
+    """Often zero, so that looking up what followed before sometimes works."""
+    return max(0, hash(tuple(tokens)) % 2000 - 1000)
+
+
+def verified(chunk, text):
+    for end in range(len(text) + 1 - chunk.num_logits, len(text) + 1):
+        yield Token(id=next_token(text[:end]))
+        if text[end : end + 1] != (next_token(text[:end]),):
+            return
+
+
+def place(track, trail, position):
+    page, offset = divmod(position, track.page_tokens)
+    assert page >= trail.first
+    return track, trail.pages[page - trail.first], offset
+
+
+class Rig:
+    """A scheduler over ranks that sample from what the pages really hold.
+
+    Like a key or a value, a slot depends on every token before it, so a page that is shared wrongly or lost
+    changes the answer.
+    """
+
+    def __init__(
+        self,
+        pages=100,
+        max_requests=8,
+        step_tokens=64,
+        beside_streams=64,
+        depth=1,
+        spare=10**6,
+        trailing=(),
+        page_tokens=16,
+        method=None,
+        skill=0.75,
+    ):
+        """`skill` is the chance that a draft guesses right."""
+        main, most_tried = Track(page_tokens), (1 + GUESSES) * bool(method)
+        sizes = {track: trail_pages(track, main, max_requests, step_tokens, most_tried) for track in trailing}
+        self.caches = cache, own = [
+            CacheManager(PagePool(main, pages, spare), [PagePool(*each, spare) for each in sizes.items()])
+            for _ in range(2)
+        ]
+        dspark = Dspark(block_size=GUESSES, target_layer_ids=[0], mask_token_id=0, markov_rank=1)
+        proposers = {
+            "ngram": Lookup(),
+            "dspark": BlockDrafter(cache, dspark),
+            "draft": SerialDrafter(own, 10**6),
+        }
+        self.speculator = method and Speculator(cache, proposers[method], GUESSES, step_tokens)
+        self.scheduler = Scheduler(
+            cache, Limits(max_requests, step_tokens, beside_streams, depth), self.speculator
+        )
+        self.main, self.trailing, self.method, self.skill = main, trailing, method, skill
+        self.in_flight, self._slots, self._draft_slots, self._luck = deque(), {}, {}, random.Random(0)
+
+    def add(self, prompt, max_tokens=1, **fields):
+        self.scheduler.add(request := Request(list(prompt), max_tokens, **fields))
+        return request
+
+    def advance(self):
+        """Returns the step that has run, if any."""
+        while step := self.scheduler.next_step():
+            self.in_flight.append(step)
+        self.check()
+        if not self.in_flight:
+            return None
+        step = self.in_flight.popleft()
+        self.scheduler.complete(self.answer(step))
+        return step
+
+    def answer(self, step):
+        self.slots = self._draft_slots if step.is_for_draft and self.method == "draft" else self._slots
+        pairs = list(zip(step.chunks, self.run(step.chunks), strict=True))
+        if step.is_for_draft:
+            return Sampled(step_id=step.id, guesses=[self.guessed(*pair) for pair in pairs])
+        return Sampled(step_id=step.id, tokens=[list(verified(*pair)) for pair in pairs])
+
+    def guessed(self, chunk, text):
+        text = list(text[: len(text) + 1 - chunk.num_logits])
+        for _ in range(chunk.num_logits):
+            text.append(next_token(text) + (self._luck.random() > self.skill))
+        return [Guess(id=token, confidence=0.7) for token in text[len(text) - chunk.num_logits :]]
+
+    def finish(self):
+        return list(iter(self.advance, None))
+
+    def run(self, chunks):
+        """As batched kernels may: states are read before any is written, and tokens after all are."""
+        states = [self.read_states(chunk) for chunk in chunks]
+        texts = [self.write(chunk) for chunk in chunks]
+        for chunk, text, before in zip(chunks, texts, states, strict=True):
+            assert all(state == text[: chunk.start] for state in before)
+            for track, trail in self.trails(chunk):
+                if not track.is_state:
+                    for at in range(max(0, chunk.start - (track.reach or chunk.start)), len(text)):
+                        assert self.slots[place(track, trail, at)] == text[: at + 1]
+        return texts
+
+    def trails(self, chunk):
+        return [
+            (self.main, Trail(first=0, pages=chunk.pages)),
+            *zip(self.trailing, chunk.trails, strict=True),
+        ]
+
+    def read_states(self, chunk):
+        states = [(track, trail.pages[0], 0) for track, trail in self.trails(chunk) if track.is_state]
+        return [self.slots[each] for each in states if chunk.start]
+
+    def write(self, chunk):
+        trails = self.trails(chunk)
+        text = (*(self.slots[place(*trails[0], chunk.start - 1)] if chunk.start else ()), *chunk.tokens)
+        for track, trail in trails:
+            if track.is_state:
+                for ago, page in enumerate(reversed(trail.pages[1:])):
+                    self.slots[track, page, 0] = text[: len(text) - ago]
+            else:
+                self.slots |= {
+                    place(track, trail, at): text[: at + 1] for at in range(chunk.start, len(text))
+                }
+        return text
+
+    def check(self):
+        scheduler, limits, size = self.scheduler, self.scheduler.limits, self.main.page_tokens
+        held = Counter(page for request in scheduler.running for page in request.pages)
+        assert len(held) == scheduler.cache.main.num_pages - scheduler.cache.main.num_free
+        assert all(0 <= page < scheduler.cache.main.num_pages for page in held)
+        assert not any(request.pages for request in scheduler.waiting)
+        filled = set()
+        for request in scheduler.running:
+            assert all(held[page] == 1 for page in request.pages[request.num_scheduled // size :])
+            filled |= {(request.pages[at // size], at % size) for at in range(request.num_scheduled)}
+        assert scheduler.used_tokens == len(filled)
+        for pool in scheduler.cache.trailing:
+            held = {
+                page
+                for request in scheduler.running
+                for page in (*request.trails[pool.track].values(), *request.snapshots[pool.track])
+            }
+            assert len(held) == pool.num_pages - pool.num_free
+        assert len(self.in_flight) <= limits.steps_in_flight and len(scheduler.running) <= limits.max_requests
+        assert all(sum(sizes(step)) <= limits.step_tokens for step in self.in_flight)
+
+
+def sizes(step):
+    return [len(chunk.tokens) for chunk in step.chunks]
+
+
+def random_rig(draw, **tracks):
+    spans = ((7, 16), (1, 6), (1, 50), (1, 30), (1, 4), (0, 16))
+    pages, *others = (draw.randint(*span) for span in spans)
+    return Rig(-(-pages * PAGE_TOKENS // tracks.get("page_tokens", PAGE_TOKENS)), *others, **tracks)
+
+
+def random_prompt(draw, earlier):
+    """Often the start of an earlier conversation, or that with one token changed."""
+    prompt = draw.choice(earlier).tokens[: draw.randint(1, 60)] if earlier and draw.random() < 0.7 else []
+    if prompt and draw.random() < 0.3:
+        prompt[draw.randrange(len(prompt))] += 1
+    return prompt + [draw.randrange(2) for _ in range(draw.randint(not prompt, 12))]

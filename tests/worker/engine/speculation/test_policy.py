@@ -1,0 +1,97 @@
+"""The speculator on a simulated clock: what it gains, and what it loses, against plain decoding."""
+
+import random
+
+import pytest
+
+from tests.support.rig import Rig, sizes
+from worker.engine.scheduler.request import Request
+from worker.engine.speculation.costs import Outlook, StepCosts
+from worker.engine.speculation.lookup import Lookup
+
+# As on a CPU: bound by memory up to four rows, and then by arithmetic.
+TARGET, DRAFT = StepCosts({1: 10, 4: 11, 16: 40}), StepCosts({1: 2, 2: 2.2, 16: 12})
+
+
+def seconds(method, skill=0, streams=1, prompt=4, count=150, known=None):
+    rig = Rig(200, streams, 256, 256, method=method, skill=skill)
+    if method:
+        rig.speculator.costs = known or StepCosts({rows: TARGET(rows) for rows in (1, 4, 16)})
+        rig.speculator.draft_costs = StepCosts({rows: DRAFT(rows) for rows in (1, 2, 16)})
+    for stream in range(streams):
+        rig.add([stream] * prompt, count)
+    total = 0
+    while step := rig.advance():
+        total += (took := (DRAFT if step.is_for_draft else TARGET)(sum(sizes(step))))
+        if method:
+            rig.speculator.time(step, took, was_alone=True)
+    return total
+
+
+@pytest.mark.parametrize("method", ["draft", "dspark"])
+def test_a_good_draft_gains(method):
+    assert seconds(None) / seconds(method, skill=0.9) > 1.6
+
+
+@pytest.mark.parametrize("method", ["draft", "dspark", "ngram"])
+@pytest.mark.parametrize(
+    "load",
+    [
+        {},
+        {"skill": 0.25},
+        {"skill": 0.6, "streams": 16, "count": 30},
+        {"skill": 0.9, "prompt": 500, "count": 12},
+    ],
+    ids=["useless", "poor", "busy", "long prompt, short answer"],
+)
+def test_a_draft_that_does_not_pay_costs_little(method, load):
+    assert seconds(None, **load) / seconds(method, **load) > 0.95
+
+
+def test_a_draft_that_was_given_up_is_taken_up_again():
+    rig = Rig(method="dspark", skill=0)
+    rig.speculator.costs, rig.speculator.draft_costs = StepCosts({1: 10, 6: 12}), StepCosts({5: 3})
+
+    def drafted_in(steps):
+        before = rig.speculator.tally.drafts
+        for _ in range(steps):
+            rig.speculator.time(rig.advance(), 10, was_alone=False)
+        return rig.speculator.tally.drafts - before
+
+    rig.add([1], 1500)
+    drafted_in(60)
+    assert drafted_in(60) < 6
+    rig.skill = 1
+    drafted_in(250)
+    assert drafted_in(40) == 20
+
+
+def test_costs_follow_the_machine_and_shrug_off_one_slow_step():
+    costs = StepCosts({1: 10, 4: 8, 8: 20})
+    assert [costs(rows) for rows in (1, 4, 6, 16)] == [10, 10, 15, 40]
+    costs.observe(1, 10_000)
+    assert costs(1) < 11
+    for _ in range(500):
+        costs.observe(1, 20)
+        costs.observe(8, 30)
+    assert (costs(1), costs(8)) == pytest.approx((20, 30), rel=0.02)
+
+
+def test_admission_takes_the_likeliest_first_and_stops_at_the_first_drop():
+    assert Outlook(StepCosts({2: 2, 10: 5}), 2, 2).widened([[0.9, 0.8, 0.1], [0.7, 0.2]])[1] == [2, 1]
+    # Three guesses together would pay, but the first does not.
+    assert Outlook(StepCosts({1: 1, 2: 2, 9: 2}), 1, 1).widened([[0.9, 0.9, 0.9]])[1] == [0]
+
+
+def test_lookup_continues_an_earlier_occurrence_of_the_last_tokens():
+    lookup = Lookup()
+    for seed in range(200):
+        draw = random.Random(seed)
+        request = Request(draw.choices([0, 1, 0xD800, 200_000], k=draw.randint(1, 20)), 9)
+        for _ in range(2):
+            tokens, ids = request.tokens, [guess.id for guess in lookup.guess(request, 4)]
+            assert bool(ids) == (tokens[-1] in tokens[:-1])
+            starts = [at for at in range(1, len(tokens)) if tokens[at - 1] == tokens[-1]]
+            starts = [at for at in starts if tokens[:at][-2:] == tokens[-2:]] or starts
+            assert not ids or ids in [(tokens + ids)[at : at + 4] for at in starts]
+            tokens.append(draw.randrange(2))

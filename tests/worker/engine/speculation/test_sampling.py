@@ -1,0 +1,92 @@
+"""Sampled text must follow the target's distribution, whatever is drafted and whatever is admitted."""
+
+import itertools
+from collections import Counter
+
+import pytest
+import torch
+
+from worker.engine import sampler
+from worker.engine.messages import Sampled, Sampling, Track
+from worker.engine.scheduler.cache import CacheManager
+from worker.engine.scheduler.pages import PagePool
+from worker.engine.scheduler.request import Request
+from worker.engine.scheduler.scheduler import Limits, Scheduler
+from worker.engine.speculation.costs import StepCosts
+from worker.engine.speculation.drafters import SerialDrafter
+from worker.engine.speculation.lookup import Lookup
+from worker.engine.speculation.speculator import Speculator
+
+# Two Markov chains: a row is the distribution after that token.
+TARGET = torch.tensor([[0.5, 0.3, 0.2], [0.15, 0.25, 0.6], [0.4, 0.4, 0.2]])
+DRAFT = torch.tensor([[0.8, 0.1, 0.1], [0.4, 0.3, 0.3], [0.1, 0.6, 0.3]])
+PROMPT, LENGTH, RUNS = [0, 1, 2, 0], 4, 1200
+# Of the 27 texts after the first token, the chi-square that a right sampler passes once in a thousand times.
+LIMIT = 54.05
+
+
+class Forbidding:
+    """A grammar without token 2 twice in a row."""
+
+    def __init__(self, last=0):
+        self.last = last
+
+    def allowed(self):
+        return bytes([0b011 if self.last == 2 else 0b111])
+
+    def accept(self, token):
+        self.last = token
+
+    def copy(self):
+        return Forbidding(self.last)
+
+
+def texts(method, runs=RUNS, guide=lambda: None, **settings):
+    cache, own = (CacheManager(PagePool(Track(), 99, 99)) for _ in range(2))
+    speculator = method and Speculator(cache, SerialDrafter(own, 3) if method == "draft" else Lookup(), 3, 99)
+    if speculator:
+        speculator.costs, speculator.draft_costs = StepCosts({1: 1, 9: 2.5}), StepCosts({1: 0.01, 9: 0.02})
+    scheduler = Scheduler(cache, Limits(3, 99, 99, 1), speculator)
+    samplings = (Sampling(temperature=1, seed=seed, **settings) for seed in range(runs))
+    requests = [Request(PROMPT, LENGTH, sampling, guide=guide()) for sampling in samplings]
+    scheduler.waiting.extend(requests)
+    while step := scheduler.next_step():
+        before = [token for chunk in step.chunks for token in chunk.tokens[-chunk.num_logits :]]
+        if step.is_for_draft:
+            pairs = zip(DRAFT[before].log(), step.chunks, strict=True)
+            guesses = [[sampler.guess(row, chunk.sampling, chunk.start, step.id)] for row, chunk in pairs]
+            scheduler.complete(Sampled(step_id=step.id, guesses=guesses))
+        else:
+            scheduler.complete(Sampled(step_id=step.id, tokens=sampler.sample(TARGET[before].log(), step)))
+    assert not speculator or runs / 10 < speculator.tally.accepted.total() < speculator.tally.drafted_tokens
+    return [tuple(request.tokens[len(PROMPT) :]) for request in requests]
+
+
+def chi_square(found, chain=TARGET):
+    counts, expected = Counter(text[1:] for text in found), Counter()
+    for text in itertools.product(range(3), repeat=LENGTH):
+        expected[text[1:]] += len(found) * float(chain[[PROMPT[-1], *text[:-1]], list(text)].prod())
+    assert all(expected[text] for text in counts)
+    return sum((counts[text] - count) ** 2 / count for text, count in expected.items() if count)
+
+
+@pytest.mark.parametrize("method", ["draft", "ngram"])
+def test_texts_follow_the_target(method):
+    assert chi_square(texts(method)) < LIMIT
+
+
+def test_texts_follow_the_target_under_a_grammar_that_the_draft_does_not_know():
+    chain = TARGET.clone()
+    chain[2] = torch.tensor([0.5, 0.5, 0])
+    assert chi_square(texts("draft", guide=Forbidding), chain) < LIMIT
+
+
+def test_a_verifier_that_draws_again_from_the_whole_target_fails(monkeypatch):
+    monkeypatch.setattr(sampler, "_unclaimed", lambda probabilities, odds: probabilities)
+    assert chi_square(texts("draft")) > LIMIT
+
+
+@pytest.mark.parametrize("method", ["draft", "ngram"])
+def test_a_clients_seed_gives_the_same_text_with_and_without_speculation(method):
+    settings = {"runs": 60, "is_repeatable": True, "top_k": 2, "presence_penalty": 0.5}
+    assert texts(method, **settings) == texts(None, **settings)

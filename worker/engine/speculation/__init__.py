@@ -1,0 +1,1 @@
+"""Proposers, the choice of what to verify, and its bookkeeping: integers, no tensors."""

@@ -1,0 +1,47 @@
+"""From a proposer's confidence to the chance that a guess really passes."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from worker.engine.messages import Guess
+
+BINS = 10
+# How many verified guesses a proposer's own word is worth.
+TRUST = 3
+# Over about so many guesses a bin, and a request, is remembered.
+BIN_MEMORY, REQUEST_MEMORY = 100, 12
+SUREST = 0.99
+
+
+@dataclass
+class Record:
+    """Passes, beside as many as were expected. Old ones fade."""
+
+    memory: int
+    passed: float = 0
+    expected: float = 0
+
+    def add(self, chance: float, has_passed: bool) -> None:
+        fading = 1 - 1 / self.memory
+        self.passed, self.expected = fading * self.passed + has_passed, fading * self.expected + chance
+
+
+class Calibration:
+    """By what became of all guesses of like confidence, and then of the request's own last ones."""
+
+    def __init__(self) -> None:
+        self._bins = defaultdict[tuple[bool, int], Record](lambda: Record(BIN_MEMORY))
+
+    def chance(self, guess: Guess, own: Record) -> float:
+        return min(SUREST, self._usual(guess) * (own.passed + TRUST) / (own.expected + TRUST))
+
+    def add(self, guess: Guess, own: Record, has_passed: bool) -> None:
+        own.add(self._usual(guess), has_passed)
+        self._bin(guess).add(1, has_passed)
+
+    def _usual(self, guess: Guess) -> float:
+        record = self._bin(guess)
+        return (record.passed + TRUST * guess.confidence) / (record.expected + TRUST)
+
+    def _bin(self, guess: Guess) -> Record:
+        return self._bins[bool(guess.odds), min(BINS - 1, int(guess.confidence * BINS))]

@@ -1,0 +1,28 @@
+"""The `ngram` proposer: what followed the last tokens the previous time."""
+
+from worker.engine.messages import Guess
+from worker.engine.scheduler.request import Request
+
+MATCH_LENGTHS = (12, 6, 4, 3, 2, 1)
+# Each matching token leaves this share of the doubt.
+DOUBT = 0.8
+
+
+class Lookup:
+    def __init__(self) -> None:
+        self._texts: dict[Request, str] = {}  # a character a token, for the speed of a string's search
+
+    def guess(self, request: Request, count: int) -> list[Guess]:
+        text = self._texts.get(request, "")
+        text = self._texts[request] = text + "".join(map(chr, request.tokens[len(text) :]))
+        for length in MATCH_LENGTHS:
+            if length < len(text) and (found := text.rfind(text[-length:], 0, -1)) >= 0:
+                following = text[found + length : found + length + count]
+                return [
+                    Guess(id=ord(following[at % len(following)]), confidence=1 - DOUBT ** (length + at))
+                    for at in range(count)
+                ]
+        return []
+
+    def forget(self, request: Request) -> None:
+        self._texts.pop(request, None)

@@ -1,0 +1,184 @@
+"""What proposes tokens for the built-in engine to verify, and whether it suits its target."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError
+
+from worker.errors import InputError
+from worker.spec.checkpoint import read_json
+from worker.spec.layout import Keyword, Parallel, Section, Speculation
+from worker.spec.model import read_shape, shape_of
+from worker.spec.shapes import MixtureShape, ModelShape
+from worker.spec.sharding import check_split, context_splits
+from worker.spec.tokenizer import read_settings
+
+Method = Literal["dspark", "draft", "ngram"]
+Quantization = Literal["auto", "int8", "int4"]
+
+USUAL_TOKENS = {"ngram": 10, "draft": 6}
+# With the token before them, as many rows as the kernels for decoding take.
+MOST_TOKENS = 15
+# Models with one tokenizer may pad their vocabularies differently.
+MOST_PADDING = 512
+# K3's draft is a dense DeepSeek V3, whose config states no block size.
+K3_DRAFT = {"model_type": "deepseek_v3", "n_routed_experts": 1, "num_experts_per_tok": 1}
+K3_BLOCK_SIZE = 7
+
+
+class Options(Section):
+    adaptive: bool = True
+    quantization: Annotated[Quantization, Keyword] | None = None
+
+
+class Settings(Section):
+    """The layout's `speculation`, as far as the built-in engine takes it."""
+
+    method: Method
+    tokens: Annotated[int, Field(le=MOST_TOKENS)] | None = None
+    options: Options = Options()
+
+
+def _or_in_v4(name: str, other: str | None = None) -> Any:
+    return Field(validation_alias=AliasChoices(f"dspark_{other or name}", name))
+
+
+class Dspark(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+    block_size: Annotated[int, Field(ge=1, le=MOST_TOKENS + 1)] = _or_in_v4("block_size")
+    target_layer_ids: Annotated[tuple[NonNegativeInt, ...], Field(min_length=1)] = _or_in_v4(
+        "target_layer_ids"
+    )
+    mask_token_id: NonNegativeInt = _or_in_v4("mask_token_id", "noise_token_id")
+    markov_rank: PositiveInt = _or_in_v4("markov_rank")
+    markov_head_type: Literal["vanilla"] = "vanilla"
+    confidence_head_with_markov: bool = True
+    target_depth: PositiveInt | None = Field(
+        None, validation_alias=AliasChoices("target_num_hidden_layers", "num_target_layers")
+    )
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A draft model."""
+
+    path: Path
+    shape: ModelShape
+    dspark: Dspark | None = None
+
+    def split(self, target: Parallel) -> Parallel:
+        """Its target's, as far as that applies. DSpark lives on the last stage, where the taps meet."""
+        shape = self.shape
+        fits_dcp = target.dcp in context_splits(shape.num_attention_heads, shape.cached_heads, target.tp)
+        return Parallel(
+            tp=target.tp,
+            pp=1 if self.dspark else target.pp,
+            ep=target.ep and isinstance(shape, MixtureShape) and shape.num_experts >= target.tp,
+            dcp=target.dcp if fits_dcp and shape.tokens_of_an_entry == 1 else 1,
+        )
+
+    def tokens(self, wanted: int | None) -> int:
+        """The most that are verified for a request in one step."""
+        if not self.dspark:
+            return wanted or USUAL_TOKENS["draft"]
+        if (wanted or 0) > (size := self.dspark.block_size):
+            raise InputError(f"speculation.tokens is {wanted}, but this draft proposes {size} at a time")
+        return wanted or min(size, MOST_TOKENS)
+
+
+def settings_of(speculation: Speculation) -> Settings:
+    try:
+        settings = Settings.model_validate(speculation.model_dump(exclude={"draft"}))
+    except ValidationError as error:
+        fault = error.errors()[0]
+        cause = fault["msg"].removeprefix("Input ")
+        if fault["type"] == "extra_forbidden":
+            cause = f"the options are {' and '.join(Options.model_fields)}"
+        key = ".".join(map(str, fault["loc"]))
+        raise InputError(f"speculation.{key}: for the built-in engine, {cause}") from error
+    if settings.method == "ngram" and (speculation.draft or settings.options.quantization):
+        raise InputError("speculation: ngram looks tokens up, and has no draft", "leave the draft's keys out")
+    return settings
+
+
+def read_draft(method: Method, path: Path, target_path: Path, parallel: Parallel) -> Draft:
+    """Refuses a draft that does not match its target. Needs no weights."""
+    target = read_shape(target_path)
+    config = read_json(path / "config.json") if path.is_dir() else {}
+    if method == "dspark":
+        draft = _dspark(config, path, is_the_target=path == target_path)
+    elif "target_layer_ids" in config:
+        raise InputError(f"{path} is a DSpark draft", 'set speculation.method = "dspark"')
+    else:
+        draft = Draft(path, read_shape(path))
+    if fault := _dspark_mismatch(draft, target) or _vocabulary_mismatch(draft, target, target_path):
+        raise InputError(
+            f"the draft in {path} does not match its target: {fault}", "name a draft made for it"
+        )
+    try:
+        check_split(draft.shape, draft.split(parallel))
+    except InputError as error:
+        raise InputError(f"the draft is split like its target, and cannot be: {error}") from error
+    return draft
+
+
+def _dspark(config: dict[str, Any], path: Path, is_the_target: bool) -> Draft:
+    if "speculators_config" in config:
+        raise InputError(f"{path} is in the speculators format", "set engine to vllm, which loads that")
+    if not config.keys() & {"target_layer_ids", "dspark_target_layer_ids"}:
+        raise InputError(
+            "this model has no DSpark draft inside it" if is_the_target else f"{path} is no DSpark draft",
+            "name one in speculation.draft, or set speculation.method to draft or ngram",
+        )
+    source, family = str(path / "config.json"), config.get("model_type")
+    if family == "k3_dspark":
+        config = {"block_size": K3_BLOCK_SIZE, **config, **K3_DRAFT}
+    elif family not in ("qwen3", "deepseek_v4"):
+        raise InputError(
+            f"{source}: model_type is {family!r}, and DSpark drafts load as qwen3, k3_dspark or deepseek_v4",
+            "set engine to vllm or sglang",
+        )
+    try:
+        return Draft(path, shape_of(config, source), Dspark.model_validate(config))
+    except ValidationError as error:
+        fault = error.errors()[0]
+        raise InputError(f"{source}: {fault['loc'][0]}: {fault['msg']}") from error
+
+
+def _dspark_mismatch(draft: Draft, target: ModelShape) -> str | None:
+    if not (dspark := draft.dspark):
+        return None
+    own, depth, taps = draft.shape, target.num_hidden_layers, dspark.target_layer_ids
+    faults = {
+        f"its hidden_size is {own.hidden_size}, not {target.hidden_size}": own.hidden_size
+        != target.hidden_size,
+        f"its vocab_size is {own.vocab_size}, not {target.vocab_size}": own.vocab_size != target.vocab_size,
+        f"it taps layer {max(taps)}, counting from 0, and the target has {depth}": max(taps) >= depth,
+        # Some configs count the taps where others count the target's layers.
+        f"it was made for {dspark.target_depth} layers, not {depth}": dspark.target_depth
+        not in (None, depth, len(taps)),
+        f"its mask token, {dspark.mask_token_id}, is past the vocabulary": dspark.mask_token_id
+        >= own.vocab_size,
+    }
+    return next((fault for fault, holds in faults.items() if holds), None)
+
+
+def _vocabulary_mismatch(draft: Draft, target: ModelShape, target_path: Path) -> str | None:
+    if abs(draft.shape.vocab_size - target.vocab_size) > MOST_PADDING:
+        return f"it has {draft.shape.vocab_size} tokens, and the target {target.vocab_size}"
+    if draft.path == target_path:
+        return None
+    own, other = _vocabulary(draft.path), _vocabulary(target_path)
+    for text, token in own.items() if other else ():
+        if other.get(text) != token:
+            return f"its token {token} is {text!r:.40}, and the target's is not"
+    return None
+
+
+def _vocabulary(path: Path) -> dict[str, Any]:
+    """Empty unless it is in tokenizer.json."""
+    model = read_settings(path / "tokenizer.json").get("model") if path.is_dir() else None
+    vocabulary = model.get("vocab") if isinstance(model, dict) else None
+    return vocabulary if isinstance(vocabulary, dict) else {}
