@@ -1,4 +1,4 @@
-"""The operations that a step spends its time in: one interface, a plain implementation and a tuned one."""
+"""The operations that a step spends its time in: one interface, a plain implementation and tuned ones."""
 
 from contextlib import suppress
 
@@ -13,6 +13,8 @@ __all__ = ["Kernels", "fastest_kernels"]
 
 
 def fastest_kernels(device: torch.device, dtype: torch.dtype) -> Kernels:
+    if device.type == "cuda":
+        return _gpu_kernels(device, dtype)
     if device.type != "cpu" or dtype != torch.bfloat16:
         return Kernels()
     try:
@@ -23,6 +25,16 @@ def fastest_kernels(device: torch.device, dtype: torch.dtype) -> Kernels:
     if not kernels.is_threaded:
         report.say(report.NOTICE, "the CPU kernels use one thread, because the C compiler lacks OpenMP")
     return kernels
+
+
+def _gpu_kernels(device: torch.device, dtype: torch.dtype) -> Kernels:
+    try:
+        from worker.engine.kernels.cuda.checked import CheckedKernels
+        from worker.engine.kernels.cuda.gpu import Gpu
+    except ImportError as error:
+        report.say(report.NOTICE, f"running on plain torch, which is slower: cannot load Triton: {error}")
+        return Kernels()
+    return CheckedKernels(Gpu(torch.cuda.get_device_properties(device).multi_processor_count), device, dtype)
 
 
 def _native_kernels() -> NativeKernels:

@@ -38,6 +38,8 @@ GPT_OSS_SLOPE = 1.702
 
 class Kernels:
     name = "reference"
+    # Whether a step of a few rows a request reads no value and no true length on the host.
+    is_capturable = False
 
     # Matrices
 

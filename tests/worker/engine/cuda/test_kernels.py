@@ -1,0 +1,183 @@
+"""Triton's kernels against the reference on odd shapes: on a GPU, or else under the interpreter."""
+
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+
+from tests.support.gpus import DEVICE, gpu_at_hand
+from worker.engine.batch import Span
+from worker.engine.kernels import Kernels
+from worker.engine.kernels.cuda import trials
+from worker.engine.kernels.cuda.kernels import TritonKernels
+from worker.engine.kernels.cuda.samples import GGUF_BLOCKS, Samples
+from worker.engine.kernels.operands import Routing
+from worker.engine.weights.matrix import FP8, MXFP4, PLAIN
+
+FORMATS = [FP8, MXFP4, *GGUF_BLOCKS]
+KERNELS = TritonKernels(gpu_at_hand(processors=6))
+# Of the largest value. bfloat16 has 8 bits, and the reference rounds at other places.
+TOLERANCES = {torch.float32: 2e-5, torch.bfloat16: 2**-6}
+
+
+@pytest.fixture(params=TOLERANCES, ids=["float32", "bfloat16"])
+def dtype(request):
+    return request.param
+
+
+def assert_agrees(trial, dtype, kernels=KERNELS, **shapes):
+    found, expected = (trial(each, Samples(DEVICE, dtype), **shapes) for each in (kernels, Kernels()))
+    for ours, theirs in zip(found, expected, strict=True):
+        assert ours.dtype == theirs.dtype
+        largest = theirs.float().nan_to_num(0, 0, 0).abs().max()
+        allowed = float(TOLERANCES[dtype] * largest) if theirs.is_floating_point() else 0
+        torch.testing.assert_close(ours.float(), theirs.float(), atol=allowed, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_linear_with_a_neighbours_columns_in_its_blocks(format, dtype):
+    assert_agrees(
+        trials.linear, dtype, format=format, rows=(3, 67), outputs=(21, 16), inputs=300, margins=(5, 9)
+    )
+
+
+@pytest.mark.parametrize("block", [(32, 32), (8, 128), (16, 48)])
+def test_fp8_blocks_of_any_size(block):
+    assert_agrees(
+        trials.linear, torch.float32, format=FP8, rows=[1], outputs=(32, 19), inputs=300, fp8_block=block
+    )
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_an_embedding_is_read_from_the_packed_matrix(format):
+    matrix, ids = (
+        Samples(DEVICE, torch.float32).matrix(format, 9, 512),
+        torch.tensor([8, 0, 3], device=DEVICE),
+    )
+    assert torch.equal(
+        KERNELS.embed(ids, KERNELS.pack([matrix]), torch.float32), matrix.values(torch.float32)[ids]
+    )
+
+
+@pytest.mark.parametrize(
+    "format",
+    [pytest.param(each, marks=[pytest.mark.full] * (each[:2] in ("Q5", "Q6"))) for each in [PLAIN, *FORMATS]],
+)
+def test_experts(format):
+    width, inner = (256, 256) if "K" in format else (96, 32) if format not in (PLAIN, FP8) else (70, 21)
+    rows = [2] if "K" in format else (1, 7)
+    assert_agrees(trials.experts, torch.bfloat16, format=format, rows=rows, width=width, inner=inner)
+
+
+@pytest.mark.parametrize(("tokens", "held"), [(100, range(1, 3)), (90, range(35)), (2, range(40, 42))])
+def test_experts_with_several_tiles_each_or_many_or_none_chosen(tokens, held):
+    assert_agrees(
+        trials.experts, torch.float32, format=PLAIN, rows=[tokens], width=9, inner=5, held=held, count=3
+    )
+
+
+@pytest.mark.parametrize(
+    ("how", "count"),
+    [
+        (Routing(4), 32),
+        (Routing(3, is_normalised=False), 7),
+        (Routing(5, "sigmoid", True, 2.5, groups=5, groups_kept=2), 35),
+        (Routing(6, "sqrtsoftplus", scale=1.5), 70),
+    ],
+)
+def test_routing(how, count):
+    assert_agrees(trials.route, torch.float32, how=how, count=count)
+
+
+def test_a_row_of_nan_still_chooses_experts_that_exist():
+    chosen, _ = KERNELS.route(torch.full((1, 24), torch.nan, device=DEVICE), trials.GROUPED_ROUTING)
+    assert len(set(chosen[0].tolist()) & set(range(24))) == 3
+
+
+@pytest.mark.parametrize(
+    "trial",
+    [
+        partial(trials.activate, width=1031),
+        partial(trials.norm, width=75),
+        partial(trials.add_norm, width=75),
+        partial(trials.norm_heads, width=24),
+        partial(trials.gate, width=75),
+        partial(trials.write, shape=(1, 3, 4, 40)),
+        partial(trials.rotate_and_cache, group=3, width=24),
+        partial(trials.attend, requests=[(1, 133), (18, 18), (1, 1), (19, 40)], group=3, width=24),
+        partial(trials.choose, count=9, heads=20, width=24),
+        partial(trials.choose, count=200, is_fp8=True),
+        partial(trials.delta_steps, width=40),
+    ],
+    ids=lambda trial: trial.func.__name__,
+)
+def test_small_kernels(trial, dtype):
+    assert_agrees(trial, dtype)
+
+
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        {"group": 7, "shape": (2, 2, 16, 24)},
+        {"group": 1, "shape": (2, 3, 16, 8), "window": 5, "is_fp8": True},
+        {"requests": [(2, 300)], "window": 130},
+        {"requests": [(2, 70), (2, 9)], "group": 9, "shape": (1, 1, 16, 576), "is_fp8": True},
+        {"requests": [(1, 0), (1, 130), (4, 2)], "group": 2, "shape": (1, 1, 1, 512)},
+        {"requests": [(1, 40)], "shape": (2, 1, 16, 200)},
+    ],
+    ids=["groups", "short window", "split window", "latent", "nothing to see", "values with a tail"],
+)
+def test_attention_and_its_weight(shapes, dtype):
+    assert_agrees(trials.attend_partly, dtype, **shapes)
+
+
+def test_every_float_rounds_to_fp8_as_in_torch_and_comes_back():
+    codes = torch.arange(127, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
+    ties = (codes[1:] + codes[:-1]) / 2
+    sizes = torch.cat([codes, ties, ties * 1.00001, ties * 0.99999, torch.tensor([465.0, 1e9, 1e-30])])
+    entries, slot = torch.cat([sizes, -sizes]).view(1, 1, 1, -1).to(DEVICE), torch.tensor([0], device=DEVICE)
+    ours, theirs = (
+        torch.empty(1, *entries.shape, dtype=torch.float8_e4m3fn, device=DEVICE) for _ in range(2)
+    )
+    KERNELS.write(entries, ours, slot)
+    Kernels().write(entries, theirs, slot)
+    assert torch.equal(ours.view(torch.uint8), theirs.view(torch.uint8))
+
+    paging = replace(Samples(DEVICE, torch.float32).paging([(1, 1)], 1), page_table=slot[None])
+    for piece in ours.split(128, -1):
+        queries = torch.zeros(1, 1, piece.shape[-1], device=DEVICE)
+        assert torch.equal(
+            KERNELS.attend_partly(queries, piece.contiguous(), paging, 1.0).values, piece.float()[0, 0]
+        )
+
+
+class Captured(TritonKernels):
+    """Its spans say only how much the page table could hold."""
+
+    def attend(self, queries, cache, paging):
+        return super().attend(queries, cache, self._frozen(paging, cache))
+
+    def attend_partly(self, queries, cache, paging, *rest):
+        return super().attend_partly(queries, cache, self._frozen(paging, cache), *rest)
+
+    def choose(self, queries, gains, cache, paging, count):
+        return super().choose(queries, gains, cache, self._frozen(paging, cache), count)
+
+    @staticmethod
+    def _frozen(paging, cache):
+        bound = paging.page_table.shape[1] * cache.shape[3]
+        return replace(paging, spans=[Span(span.rows, bound) for span in paging.spans])
+
+
+@pytest.mark.parametrize(
+    "trial",
+    [
+        partial(trials.attend, requests=[(16, 16), (16, 120)], group=1),
+        partial(trials.attend_partly, requests=[(2, 0), (2, 130), (2, 17)], window=128),
+        trials.choose,
+    ],
+    ids=["attend", "attend_partly", "choose"],
+)
+def test_a_captured_step_takes_its_lengths_from_the_device(trial):
+    assert_agrees(trial, torch.float32, Captured(gpu_at_hand()))

@@ -1,0 +1,1 @@
+"""Triton kernels for NVIDIA GPUs. Importing any module in here needs Triton."""

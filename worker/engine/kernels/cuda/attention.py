@@ -1,0 +1,228 @@
+"""Attention over the paged cache. Lengths are read on the device, so a captured launch fits any context."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from worker.engine.batch import Paging, Span
+from worker.engine.kernels.cuda.cache import as_argument, entry_at, load_entries
+from worker.engine.kernels.cuda.gpu import LEAST_TILE, Gpu, covering, tiles
+from worker.engine.kernels.partial import Attended
+
+MOST_SPLITS = 64
+LEAST_SPLIT_ENTRIES = 64
+MERGED_COLUMNS = 64
+WIDEST_PADDED = 128
+NO_WINDOW = 2**30
+
+
+class Run(NamedTuple):
+    """Neighbouring requests with the same number of rows, which one launch serves."""
+
+    rows: slice
+    rows_each: int
+    most_entries: int
+
+
+def attend(
+    gpu: Gpu,
+    queries: Tensor,
+    cache: Tensor,
+    paging: Paging,
+    scale: float,
+    window: int | None,
+    dtype: torch.dtype,
+) -> Attended:
+    """With the values in `dtype`."""
+    queries = queries.contiguous()
+    out = Attended(
+        queries.new_empty(queries.shape, dtype=dtype),
+        queries.new_empty(queries.shape[:2], dtype=torch.float32),
+    )
+    for run in _runs(paging.spans):
+        own = Attended(out.values[run.rows], out.weight[run.rows])
+        _attend_run(gpu, own, queries[run.rows], cache, paging, run, scale, window or NO_WINDOW)
+    return out
+
+
+def _runs(spans: Sequence[Span]) -> list[Run]:
+    runs: list[Run] = []
+    for span in spans:
+        run = Run(span.rows, span.count, span.context_len)
+        if runs and (runs[-1].rows.stop, runs[-1].rows_each) == (span.rows.start, span.count):
+            last = runs.pop()
+            run = Run(
+                slice(last.rows.start, span.rows.stop), span.count, max(last.most_entries, span.context_len)
+            )
+        runs.append(run)
+    return runs
+
+
+def _attend_run(
+    gpu: Gpu,
+    out: Attended,
+    queries: Tensor,
+    cache: Tensor,
+    paging: Paging,
+    run: Run,
+    scale: float,
+    window: int,
+) -> None:
+    (sides, num_pages, kv_heads, page, width), group = cache.shape, queries.shape[1] // cache.shape[2]
+    # A latent's 576 columns are 512 and 64, since padding them to 1,024 would not fit in shared memory.
+    main = covering(width, LEAST_TILE) if width <= WIDEST_PADDED else covering(width + 1) // 2
+    row_bytes = main * queries.itemsize
+    height = (
+        LEAST_TILE if run.rows_each * group <= LEAST_TILE else min(64, max(LEAST_TILE, 2**14 // row_bytes))
+    )
+    num_tiles = len(queries) // run.rows_each * tiles(run.rows_each * group, height)
+    longest = min(run.most_entries, window + run.rows_each)
+    splits = max(
+        1, min(2 * gpu.processors // (num_tiles * kv_heads), longest // LEAST_SPLIT_ENTRIES, MOST_SPLITS)
+    )
+    parts = out if splits == 1 else Attended(*(out.weight.new_empty(splits, *each.shape) for each in out))
+    gpu.launch(
+        _attend,
+        (num_tiles, kv_heads, splits),
+        *parts,
+        queries,
+        as_argument(cache),
+        paging.positions[run.rows],
+        paging.owners[run.rows],
+        paging.page_table,
+        paging.page_table.stride(0),
+        num_pages,
+        len(queries),
+        run.rows_each,
+        window,
+        scale,
+        HAS_VALUES=sides == 2,
+        GROUP=group,
+        PAGE=page,
+        WIDTH=width,
+        MAIN=main,
+        TAIL=covering(width - main, LEAST_TILE) if width > main else 0,
+        QUERIES=height,
+        ENTRIES=min(64, max(LEAST_TILE, 2**15 // (sides * row_bytes))),
+        num_warps=8 if main > WIDEST_PADDED else 4,
+        num_stages=2 if row_bytes <= 1024 else 1,
+    )
+    if splits > 1:
+        grid = (out.weight.numel(), tiles(width, MERGED_COLUMNS))
+        gpu.launch(
+            _merge, grid, *out, *parts, splits, WIDTH=width, SPLITS=MOST_SPLITS, COLUMNS=MERGED_COLUMNS
+        )
+
+
+@triton.jit(
+    do_not_specialize=["table_stride", "num_pages", "num_rows", "rows_each", "window"],
+    do_not_specialize_on_alignment=["out_weight", "positions", "owners"],
+)
+def _attend(
+    out_values: tl.tensor,
+    out_weight: tl.tensor,
+    queries: tl.tensor,
+    cache: tl.tensor,
+    positions: tl.tensor,
+    owners: tl.tensor,
+    page_table: tl.tensor,
+    table_stride: tl.tensor,
+    num_pages: tl.tensor,
+    num_rows: tl.tensor,
+    rows_each: tl.tensor,
+    window: tl.tensor,
+    scale: tl.tensor,
+    HAS_VALUES: tl.constexpr,
+    GROUP: tl.constexpr,
+    PAGE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    MAIN: tl.constexpr,
+    TAIL: tl.constexpr,
+    QUERIES: tl.constexpr,
+    ENTRIES: tl.constexpr,
+) -> None:
+    """A program takes a tile of one request's rows x the heads of a group, over one split of the context."""
+    head, kv_heads, split = tl.program_id(1), tl.num_programs(1), tl.program_id(2)
+    tiles_each = tl.cdiv(rows_each * GROUP, QUERIES)
+    first_row = tl.program_id(0) // tiles_each * rows_each
+    places = tl.program_id(0) % tiles_each * QUERIES + tl.arange(0, QUERIES)[:, None]
+    rows, is_query = first_row + places // GROUP, places < rows_each * GROUP
+    heads = (rows.to(tl.int64) * kv_heads + head) * GROUP + places % GROUP
+    page_table += tl.load(owners + first_row) * table_stride
+
+    lasts = tl.load(positions + rows, is_query, -1).to(tl.int32)
+    begin, end = tl.maximum(tl.min(tl.where(is_query, lasts, 2**30)) + 1 - window, 0), tl.max(lasts) + 1
+    share = tl.cdiv(end - begin, tl.num_programs(2) * ENTRIES) * ENTRIES
+    begin += split * share
+    end = tl.minimum(end, begin + share)
+
+    dtype: tl.constexpr = queries.dtype.element_ty
+    main = tl.arange(0, MAIN)[None, :]
+    own = tl.load(queries + heads * WIDTH + main, is_query & (main < WIDTH), 0)
+    values = tl.zeros((QUERIES, MAIN), tl.float32)
+    if TAIL:
+        tail = MAIN + tl.arange(0, TAIL)[None, :]
+        own_tail = tl.load(queries + heads * WIDTH + tail, is_query & (tail < WIDTH), 0)
+        values_tail = tl.zeros((QUERIES, TAIL), tl.float32)
+    # The peak starts finite, so that a query which sees nothing never subtracts infinities.
+    peak, total = tl.full((QUERIES, 1), -1e30, tl.float32), tl.zeros((QUERIES, 1), tl.float32)
+    to_values = entry_at(num_pages, 0, 0, kv_heads, PAGE, WIDTH)
+
+    for start in range(begin, end, ENTRIES):
+        entries = start + tl.arange(0, ENTRIES)
+        pages, is_entry = tl.load(page_table + entries // PAGE, entries < end, 0), (entries < end)[:, None]
+        at = cache + entry_at(pages, head, entries, kv_heads, PAGE, WIDTH)[:, None]
+        read = load_entries(at + main, is_entry & (main < WIDTH), dtype)
+        scores = tl.dot(own, tl.trans(read), input_precision="ieee")
+        if TAIL:
+            read_tail = load_entries(at + tail, is_entry & (tail < WIDTH), dtype)
+            scores = tl.dot(own_tail, tl.trans(read_tail), scores, input_precision="ieee")
+        ago = lasts - entries[None, :]
+        scores = tl.where((ago >= 0) & (ago < window), scores * scale, -float("inf"))
+
+        new_peak = tl.maximum(peak, tl.max(scores, 1, keep_dims=True))
+        shares, fading = tl.exp(scores - new_peak), tl.exp(peak - new_peak)
+        peak, total = new_peak, total * fading + tl.sum(shares, 1, keep_dims=True)
+        if HAS_VALUES:
+            read = load_entries(at + to_values + main, is_entry & (main < WIDTH), dtype)
+        values = tl.dot(shares.to(dtype), read, values * fading, input_precision="ieee")
+        if TAIL:
+            if HAS_VALUES:
+                read_tail = load_entries(at + to_values + tail, is_entry & (tail < WIDTH), dtype)
+            values_tail = tl.dot(shares.to(dtype), read_tail, values_tail * fading, input_precision="ieee")
+
+    heads += split.to(tl.int64) * num_rows * kv_heads * GROUP
+    inverse = tl.where(total == 0, 0, 1 / total)
+    tl.store(out_weight + heads, peak + tl.log(total), is_query)
+    tl.store(out_values + heads * WIDTH + main, values * inverse, is_query & (main < WIDTH))
+    if TAIL:
+        tl.store(out_values + heads * WIDTH + tail, values_tail * inverse, is_query & (tail < WIDTH))
+
+
+@triton.jit(do_not_specialize=["num_splits"], do_not_specialize_on_alignment=["out_weight"])
+def _merge(
+    out_values: tl.tensor,
+    out_weight: tl.tensor,
+    values: tl.tensor,
+    weights: tl.tensor,
+    num_splits: tl.tensor,
+    WIDTH: tl.constexpr,
+    SPLITS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    head, splits = tl.program_id(0), tl.arange(0, SPLITS)[:, None]
+    parts, columns = splits * tl.num_programs(0) + head, tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    own = tl.load(
+        values + parts * WIDTH + columns[None, :], (splits < num_splits) & (columns < WIDTH)[None, :], 0
+    )
+    weight = tl.load(weights + parts, splits < num_splits, -float("inf"))
+    peak = tl.maximum(tl.max(weight), -1e30)
+    shares = tl.exp(weight - peak)
+    total = tl.sum(shares)
+    merged = tl.sum(own * shares, 0) * tl.where(total == 0, 0, 1 / total)
+    tl.store(out_values + head * WIDTH + columns, merged, columns < WIDTH)
+    tl.store(out_weight + head, peak + tl.log(total), tl.program_id(1) == 0)

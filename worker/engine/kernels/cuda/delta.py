@@ -1,0 +1,61 @@
+"""The gated delta rule for a few rows a request. A state is read once, and stays in registers."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from worker.engine.kernels.cuda.gpu import Gpu, covering, tiles
+
+VALUES_AT_ONCE = 32
+
+
+def delta_steps(
+    gpu: Gpu, q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, states: Tensor, pages: Tensor
+) -> Tensor:
+    assert states.is_contiguous()
+    (num_requests, num_rows, heads, width), out = q.shape, q.new_empty(q.shape)
+    gpu.launch(
+        _delta_steps,
+        (num_requests, heads, tiles(width, VALUES_AT_ONCE)),
+        out,
+        states,
+        *(each.contiguous() for each in (q, k, v, decay, beta, pages)),
+        num_rows,
+        WIDTH=width,
+        KEYS=covering(width),
+        VALUES=VALUES_AT_ONCE,
+    )
+    return out
+
+
+@triton.jit(do_not_specialize=["num_rows"])
+def _delta_steps(
+    out: tl.tensor,
+    states: tl.tensor,
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    decay: tl.tensor,
+    beta: tl.tensor,
+    pages: tl.tensor,
+    num_rows: tl.tensor,
+    WIDTH: tl.constexpr,
+    KEYS: tl.constexpr,
+    VALUES: tl.constexpr,
+) -> None:
+    """A state's columns do not depend on each other, so a program takes some of one head's."""
+    request, head, num_heads = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
+    keys, values = tl.arange(0, KEYS)[:, None], tl.program_id(2) * VALUES + tl.arange(0, VALUES)[None, :]
+    is_key, is_value, page_size = keys < WIDTH, values < WIDTH, num_heads * WIDTH * WIDTH
+    pages += request * (num_rows + 1)
+    states += (head * WIDTH + keys) * WIDTH + values
+    state = tl.load(states + tl.load(pages) * page_size, is_key & is_value, 0)
+    for row in range(num_rows):
+        own = (request * num_rows + row) * num_heads + head
+        key = tl.load(k + own * WIDTH + keys, is_key, 0)
+        state *= tl.exp(tl.load(decay + own * WIDTH + keys, is_key, 0))
+        error = tl.load(v + own * WIDTH + values, is_value, 0) - tl.sum(key * state, 0, keep_dims=True)
+        state += key * (tl.load(beta + own) * error)
+        tl.store(states + tl.load(pages + row + 1) * page_size, state, is_key & is_value)
+        query = tl.load(q + own * WIDTH + keys, is_key, 0)
+        tl.store(out + own * WIDTH + values, tl.sum(query * state, 0, keep_dims=True), is_value)

@@ -1,0 +1,30 @@
+"""The one place from which kernels are launched."""
+
+from dataclasses import dataclass
+
+import triton
+
+# GB10 and Ada have 99 KB of shared memory for a program, which is the least of any target.
+SHARED_BYTES = 99 * 1024
+# Tensor cores take no shorter side.
+LEAST_TILE = 16
+
+
+@dataclass
+class Gpu:
+    processors: int  # streaming multiprocessors
+
+    def launch(
+        self, kernel: triton.JITFunction, grid: tuple[int, ...], *arguments: object, **constants: object
+    ) -> None:
+        if all(grid):
+            kernel[grid](*arguments, **constants)
+
+
+def tiles(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def covering(count: int, least: int = 1) -> int:
+    """The sides of a tile are powers of two."""
+    return max(least, 1 << (count - 1).bit_length())

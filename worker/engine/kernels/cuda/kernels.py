@@ -1,0 +1,113 @@
+"""The kernel interface over Triton. Plain matrices, and prompts that start a context, are left to torch.
+
+Nothing here reads a tensor on the host, and a span's `context_len` serves only as an upper bound, except
+for a span of more than `MOST_CAPTURED_ROWS`.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from worker.engine.batch import Paging, Span
+from worker.engine.kernels.cuda import activation, attention, delta, experts, indexer, norms, product, routing
+from worker.engine.kernels.cuda import cache as caching
+from worker.engine.kernels.cuda.formats import joined, laid_out
+from worker.engine.kernels.cuda.gpu import Gpu
+from worker.engine.kernels.operands import Activation, Experts, Gate, Packed, Routing
+from worker.engine.kernels.partial import Attended
+from worker.engine.kernels.reference import Kernels
+from worker.engine.weights.matrix import PLAIN, Matrix
+
+MOST_CAPTURED_ROWS = 16
+
+
+class TritonKernels(Kernels):
+    name = "Triton"
+    is_capturable = True
+
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
+
+    # Matrices
+
+    def pack(self, parts: Sequence[Matrix]) -> Packed:
+        return Packed(joined([laid_out(part) for part in parts]))
+
+    def linear(self, x: Tensor, packed: Packed) -> Tensor:
+        if all(part.format == PLAIN for part in packed.parts):
+            return super().linear(x, packed)
+        return torch.unflatten(product.multiply(self._gpu, x.flatten(0, -2), packed), 0, x.shape[:-1])
+
+    def activate(self, gate_and_up: Tensor, how: Activation) -> Tensor:
+        return activation.activate(self._gpu, gate_and_up, how)
+
+    def norm(self, x: Tensor, weight: Tensor | float, eps: float) -> Tensor:
+        if isinstance(weight, Tensor):
+            return norms.norm(self._gpu, x, weight, eps)
+        normed = norms.norm(self._gpu, x, None, eps)
+        return normed if weight == 1 else weight * normed
+
+    def add_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+        if not residual.is_contiguous():
+            return super().add_norm(x, residual, weight, eps)
+        return norms.norm(self._gpu, x, weight, eps, residual)
+
+    # Experts
+
+    def route(self, logits: Tensor, how: Routing, chosen: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        return routing.route(self._gpu, logits, how) if chosen is None else super().route(logits, how, chosen)
+
+    def gate(self, x: Tensor, gate: Gate, chosen: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        if not x.dtype == gate.weight.dtype == torch.bfloat16:
+            return super().gate(x, gate, chosen)
+        # Products of bfloat16 are exact in float32, so the weights need no wider copy.
+        router = Packed((Matrix(gate.weight.contiguous()),))
+        logits = product.multiply(self._gpu, x, router, gate.bias, dtype=torch.float32)
+        return self.route(logits, gate.routing, chosen)
+
+    def experts(self, x: Tensor, chosen: Tensor, weights: Tensor, held: Experts) -> Tensor:
+        return experts.run_experts(self._gpu, x, chosen, weights, held)
+
+    # Caches and attention
+
+    def write(self, entries: Tensor, cache: Tensor, slots: Tensor) -> None:
+        caching.write(self._gpu, entries, cache, slots)
+
+    def norm_heads(self, qkv: Tensor, weights: tuple[Tensor, Tensor], eps: float, kv_heads: int) -> Tensor:
+        return norms.norm_heads(self._gpu, qkv, weights, eps, kv_heads)
+
+    def rotate_and_cache(self, qkv: Tensor, rotation: Tensor, cache: Tensor, paging: Paging) -> Tensor:
+        if len(paging.writers) < len(qkv):
+            return super().rotate_and_cache(qkv, rotation, cache, paging)
+        return caching.rotate_and_cache(self._gpu, qkv, rotation, cache, paging.slots)
+
+    def attend(self, queries: Tensor, cache: Tensor, paging: Paging) -> Tensor:
+        """Torch's fast kernels take grouped queries only without a mask, and so only a first chunk."""
+        others = replace(paging, spans=[span for span in paging.spans if not _is_first_chunk(span)])
+        scale = queries.shape[2] ** -0.5
+        out = attention.attend(self._gpu, queries, cache, others, scale, None, queries.dtype).values.flatten(
+            1
+        )
+        for index, span in enumerate(paging.spans):
+            if _is_first_chunk(span):
+                out[span.rows] = self.attend_one(queries, cache, paging, index)
+        return out
+
+    def attend_partly(
+        self, queries: Tensor, cache: Tensor, paging: Paging, scale: float, window: int | None = None
+    ) -> Attended:
+        return attention.attend(self._gpu, queries, cache, paging, scale, window, torch.float32)
+
+    def choose(self, queries: Tensor, gains: Tensor, cache: Tensor, paging: Paging, count: int) -> Tensor:
+        return indexer.choose(self._gpu, queries, gains, cache, paging, count)
+
+    def delta_steps(
+        self, q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, states: Tensor, pages: Tensor
+    ) -> Tensor:
+        return delta.delta_steps(self._gpu, q, k, v, decay, beta, states, pages)
+
+
+def _is_first_chunk(span: Span) -> bool:
+    return span.count == span.context_len > MOST_CAPTURED_ROWS

@@ -1,0 +1,84 @@
+"""RMS norms, a row to a program."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from worker.engine.kernels.cuda.gpu import Gpu, covering
+from worker.engine.kernels.cuda.numbers import rounded
+
+
+def norm(gpu: Gpu, x: Tensor, weight: Tensor | None, eps: float, residual: Tensor | None = None) -> Tensor:
+    """With a `residual`, which must be contiguous, `x` is first added to that in place."""
+    width, columns = x.shape[-1], covering(x.shape[-1])
+    rows = x.reshape(-1, width) if x.stride(-1) == 1 else x.contiguous().view(-1, width)
+    out = x.new_empty(
+        x.shape, dtype=x.dtype if weight is None else torch.promote_types(x.dtype, weight.dtype)
+    )
+    arguments = (out, rows, residual, weight, rows.stride(0), width, eps)
+    gpu.launch(_norm, (len(rows),), *arguments, COLUMNS=columns, num_warps=min(16, max(1, columns // 512)))
+    return out
+
+
+def norm_heads(gpu: Gpu, qkv: Tensor, weights: tuple[Tensor, Tensor], eps: float, kv_heads: int) -> Tensor:
+    width, out = len(weights[0]), qkv.new_empty(qkv.shape)
+    heads = qkv.shape[1] // width
+    arguments = (out, qkv.contiguous(), *weights, heads, kv_heads, width, eps)
+    gpu.launch(_norm_heads, (len(qkv),), *arguments, HEADS=covering(heads), COLUMNS=covering(width))
+    return out
+
+
+@triton.jit
+def _norm(
+    out: tl.tensor,
+    x: tl.tensor,
+    residual: tl.tensor,
+    weight: tl.tensor,
+    stride: tl.tensor,
+    width: tl.tensor,
+    eps: tl.tensor,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, COLUMNS)[None, :]
+    is_column = columns < width
+    own = tl.load(x + row * stride + columns, is_column, 0).to(tl.float32)
+    if residual is not None:
+        residual += row * width + columns
+        own = rounded(own + tl.load(residual, is_column, 0).to(tl.float32), x.dtype.element_ty)
+        tl.store(residual, own, is_column)
+    own = _normed(own, width, eps, x.dtype.element_ty)
+    if weight is not None:
+        own *= tl.load(weight + columns, is_column, 0).to(tl.float32)
+    tl.store(out + row * width + columns, own, is_column)
+
+
+@triton.jit
+def _norm_heads(
+    out: tl.tensor,
+    qkv: tl.tensor,
+    query_weight: tl.tensor,
+    key_weight: tl.tensor,
+    num_heads: tl.tensor,
+    kv_heads: tl.tensor,
+    width: tl.tensor,
+    eps: tl.tensor,
+    HEADS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    heads, columns = tl.arange(0, HEADS)[:, None], tl.arange(0, COLUMNS)[None, :]
+    at = (tl.program_id(0).to(tl.int64) * num_heads + heads) * width + columns
+    is_inside = (heads < num_heads) & (columns < width)
+    own = tl.load(qkv + at, is_inside, 0).to(tl.float32)
+    weight = tl.where(
+        heads < num_heads - 2 * kv_heads,
+        tl.load(query_weight + columns, columns < width, 0).to(tl.float32),
+        tl.load(key_weight + columns, columns < width, 0).to(tl.float32),
+    )
+    normed = weight * _normed(own, width, eps, qkv.dtype.element_ty)
+    tl.store(out + at, tl.where(heads < num_heads - kv_heads, normed, own), is_inside)
+
+
+@triton.jit
+def _normed(rows: tl.tensor, width: tl.tensor, eps: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    return rounded(rows * tl.rsqrt(tl.sum(rows * rows, 1, keep_dims=True) / width + eps), dtype)

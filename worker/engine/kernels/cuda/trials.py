@@ -1,0 +1,152 @@
+"""For each kernel, a call that returns all that it computes or changes. All implementations must agree."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from worker.engine.kernels.cuda.samples import Samples
+from worker.engine.kernels.operands import Activation, Experts, Gate, Routing
+from worker.engine.kernels.reference import Kernels
+
+Results = Sequence[Tensor]
+Trial = Callable[[Kernels, Samples], Results]
+Requests = Sequence[tuple[int, int]]
+
+# Two that decode, one that verifies and a prompt's later chunk, each as its rows and its entries.
+REQUESTS = ((1, 150), (1, 3), (3, 70), (20, 41))
+GROUPED_ROUTING = Routing(3, "sigmoid", True, 2.5, groups=4, groups_kept=2)
+ACTIVATIONS = (Activation(), Activation("gpt-oss", 1, 1), Activation("situ", 2, 9))
+
+
+def linear(
+    kernels: Kernels,
+    samples: Samples,
+    format: str,
+    rows: Sequence[int] = (3, 70),
+    outputs: Sequence[int] = (128, 48),
+    inputs: int = 512,
+    margins: tuple[int, int] = (0, 0),
+    fp8_block: tuple[int, int] = (128, 128),
+) -> Results:
+    parts = [
+        replace(samples.matrix(format, each, inputs, fp8_block=fp8_block), margins=margins)
+        for each in outputs
+    ]
+    packed, width = kernels.pack(parts), parts[0].shape[-1] - sum(margins)
+    return [kernels.linear(samples.noise(count, width), packed) for count in rows]
+
+
+def experts(
+    kernels: Kernels,
+    samples: Samples,
+    format: str,
+    rows: Sequence[int] = (1, 5, 40),
+    width: int = 256,
+    inner: int = 256,
+    held: range = range(1, 4),
+    count: int = 2,
+) -> Results:
+    """The model has an expert more after those that are held."""
+    gate_and_up = kernels.pack([samples.matrix(format, len(held), inner, width) for _ in range(2)])
+    down = kernels.pack([samples.matrix(format, len(held), width, inner)])
+    biases = samples.noise(len(held), 2 * inner), samples.noise(len(held), width)
+    own, outs = Experts(gate_and_up, down, held.start, Activation(), *biases), []
+    for tokens in rows:
+        weights, chosen = samples.exact(tokens, held.stop + 1).topk(count)
+        outs.append(kernels.experts(samples.noise(tokens, width), chosen, weights, own))
+    return outs
+
+
+def activate(kernels: Kernels, samples: Samples, width: int = 96) -> Results:
+    return [kernels.activate(2 * samples.noise(3, 2 * width), how) for how in ACTIVATIONS]
+
+
+def norm(kernels: Kernels, samples: Samples, width: int = 96) -> Results:
+    x = samples.noise(3, 2, width + 16)[..., :width]
+    return kernels.norm(x, samples.noise(width), 0.1), kernels.norm(x.float(), 1, 0.1)
+
+
+def add_norm(kernels: Kernels, samples: Samples, width: int = 96) -> Results:
+    x, residual = samples.noise(2, 3, width)
+    return kernels.add_norm(x, residual, samples.noise(width), 0.1), residual
+
+
+def norm_heads(kernels: Kernels, samples: Samples, width: int = 64) -> Results:
+    return [
+        kernels.norm_heads(samples.noise(3, 10 * width), (samples.noise(width), samples.noise(width)), 0.1, 2)
+    ]
+
+
+def route(kernels: Kernels, samples: Samples, how: Routing = GROUPED_ROUTING, count: int = 24) -> Results:
+    preference = None if how.scoring == "softmax" else samples.exact(count) / 4
+    return kernels.route(2 * samples.exact(5, count), replace(how, preference=preference))
+
+
+def gate(kernels: Kernels, samples: Samples, width: int = 96) -> Results:
+    router = Gate(samples.noise(32, width) * width**-0.5, samples.exact(32), Routing(4))
+    return kernels.gate(samples.noise(3, width), router)
+
+
+def write(kernels: Kernels, samples: Samples, shape: tuple[int, int, int, int] = (2, 2, 16, 64)) -> Results:
+    (sides, heads, _, width), paging = shape, samples.paging(REQUESTS[:3], shape[2])
+    caches = [samples.cache(paging, shape, is_fp8) for is_fp8 in (False, True)]
+    for cache in caches:
+        kernels.write(samples.noise(len(paging.slots), sides, heads, width), cache, paging.slots)
+    return caches
+
+
+def rotate_and_cache(kernels: Kernels, samples: Samples, group: int = 4, width: int = 64) -> Results:
+    paging = samples.paging(REQUESTS[:3], 16)
+    caches = [samples.cache(paging, (2, 2, 16, width), is_fp8) for is_fp8 in (False, True)]
+    qkv, rotation = (
+        samples.noise(len(paging.slots), 2 * (group + 2) * width),
+        samples.exact(len(paging.slots), width),
+    )
+    return caches + [kernels.rotate_and_cache(qkv, rotation, cache, paging) for cache in caches]
+
+
+def attend(
+    kernels: Kernels, samples: Samples, requests: Requests = REQUESTS, group: int = 4, width: int = 64
+) -> Results:
+    paging = samples.paging(requests, 16)
+    cache = samples.cache(paging, (2, 2, 16, width), is_fp8=False)
+    return [kernels.attend(samples.noise(len(paging.owners), 2 * group, width), cache, paging)]
+
+
+def attend_partly(
+    kernels: Kernels,
+    samples: Samples,
+    requests: Requests = REQUESTS,
+    group: int = 4,
+    shape: tuple[int, int, int, int] = (2, 2, 16, 64),
+    window: int | None = None,
+    is_fp8: bool = False,
+) -> Results:
+    (_, heads, _, width), paging = shape, samples.paging(requests, shape[2])
+    cache, queries = (
+        samples.cache(paging, shape, is_fp8),
+        samples.noise(len(paging.owners), heads * group, width),
+    )
+    return kernels.attend_partly(queries, cache, paging, 2 * width**-0.5, window)
+
+
+def choose(
+    kernels: Kernels, samples: Samples, count: int = 8, heads: int = 32, width: int = 64, is_fp8: bool = False
+) -> Results:
+    paging = samples.paging(REQUESTS[:3], 8)
+    cache, rows = samples.cache(paging, (1, 1, 8, width), is_fp8), len(paging.owners)
+    chosen = kernels.choose(
+        samples.noise(rows, heads, width), samples.noise(rows, heads), cache, paging, count
+    )
+    return [chosen.sort().values]
+
+
+def delta_steps(kernels: Kernels, samples: Samples, width: int = 64) -> Results:
+    """One request keeps the state after each row, and the other overwrites its own."""
+    q, k, v, decay = samples.exact(4, 2, 3, 2, width)
+    states, beta = samples.exact(6, 2, width, width), samples.exact(2, 3, 2, 1).sigmoid()
+    pages = torch.tensor([[4, 1, 0, 3], [2, 2, 2, 2]], device=samples.device)
+    return kernels.delta_steps(q, F.normalize(k, dim=-1), v, -decay.abs(), beta, states, pages), states
