@@ -5,7 +5,7 @@ BIN := .venv/bin
 LLAMA := $(shell command -v llama-server >/dev/null || ! command -v micromamba >/dev/null || echo .venv/llama.cpp/bin/llama-server)
 export PATH := $(PATH):$(CURDIR)/.venv/llama.cpp/bin
 
-.PHONY: run test test-full lint benchmark benchmark-loading benchmark-peer benchmark-serving benchmark-client benchmark-cluster benchmark-console benchmark-planner benchmark-faults calibrate screenshot clean
+.PHONY: run test test-full lint benchmark benchmark-loading benchmark-peer benchmark-speculation benchmark-serving benchmark-client benchmark-cluster benchmark-console benchmark-planner benchmark-faults calibrate screenshot clean
 
 run: .venv/.engine
 	@$(BIN)/sparkconsole $(LAYOUT)
@@ -30,6 +30,9 @@ benchmark-loading: .venv/.dev
 
 benchmark-peer: .venv/.engine
 	$(BIN)/python -m benchmarks.peer $(LLAMA_BENCH) $(GGUF)
+
+benchmark-speculation: .venv/.engine
+	$(BIN)/python -m benchmarks.speculation
 
 benchmark-serving: .venv/.engine
 	$(BIN)/python -m benchmarks.serving

@@ -1,7 +1,9 @@
 """Numbers as people read them. Unknown is a dash."""
 
 import math
+import re
 import time
+from collections.abc import Sequence
 
 from worker.protocol import Progress
 
@@ -29,6 +31,12 @@ def whole(value: float | None, unit: str = "") -> str:
 
 def percent(part: float | None, total: float | None = 1) -> str:
     return whole(100 * part / total, "%") if part is not None and total else UNKNOWN
+
+
+def percents(shares: Sequence[float]) -> str:
+    """`80 55 31%`, without the zeros at its end."""
+    figures = " ".join(whole(100 * share) for share in shares)
+    return re.sub(r"( 0)+$", "", figures) + "%"
 
 
 def duration(seconds: float) -> str:

@@ -91,6 +91,7 @@ class EngineSample(Message):
     requests_running: int | None = None
     requests_waiting: int | None = None
     preemptions_per_s: float | None = None
+    acceptance_by_position: list[float] | None = None  # the share of drafts that passed so far
 
 
 class Sample(Message):
@@ -130,6 +131,8 @@ SAMPLE_FIELDS = [name for name in Sample.model_fields if name not in ("at", "eng
 
 
 def _rounded(value: Any) -> Any:
+    if isinstance(value, list):
+        return [*map(_rounded, value)]
     if not isinstance(value, float):
         return value
     return None if not math.isfinite(value) else round(value) if abs(value) > 1000 else round(value, 2)

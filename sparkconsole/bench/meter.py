@@ -2,12 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from statistics import fmean
 
 from sparkconsole.bench.run import Row
 from sparkconsole.bench.statistics import mean
 from sparkconsole.cluster.feed import Feed
 from sparkconsole.telemetry.history import History
-from worker.protocol import Sample
+from worker.protocol import EngineSample, Sample
 
 Span = tuple[float, float]  # monotonic
 Track = dict[float, Sample]
@@ -63,7 +64,16 @@ class Meter:
             "peak_kv_percent": 100 * used / capacity if used is not None and capacity else None,
             "tokens_per_step": mean([each.tokens_per_step for each in engine if each.tokens_per_step]),
             "slowest_gpu_clock_mhz": min(clocks, default=None),
+            **_acceptance(engine),
         }
+
+
+def _acceptance(engine: Sequence[EngineSample]) -> Row:
+    seconds = [each.acceptance_by_position for each in engine if each.acceptance_by_position]
+    return {
+        f"accepted_at_{position}_percent": 100 * fmean(shares)
+        for position, shares in enumerate(zip(*seconds, strict=False), start=1)
+    }
 
 
 def _within(track: Track, spans: Sequence[Span]) -> Track:

@@ -16,6 +16,7 @@ from sparkconsole.bench.tables import Column, Plot, Table, markdown, single_line
 from sparkconsole.text import spreadsheet_cell
 from sparkconsole.units import scaled
 from worker import stored
+from worker.drivers.metrics import MOST_POSITIONS
 from worker.errors import InputError
 
 Format = Literal["md", "json", "csv"]
@@ -28,6 +29,7 @@ SENSORS = (
     Column("peak_kv_used_tokens", "cache tokens", 0),
     Column("peak_kv_percent", "cache %", 1),
     Column("tokens_per_step", "tokens/step"),
+    *(Column(f"accepted_at_{at}_percent", f"guess {at} %", 0) for at in range(1, MOST_POSITIONS + 1)),
     Column("slowest_gpu_clock_mhz", "GPU MHz", 0),
 )
 MOST_CAUSES = 3

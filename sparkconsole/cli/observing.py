@@ -11,7 +11,7 @@ from sparkconsole.cluster.nodes import raise_all
 from sparkconsole.cluster.reading import Reading
 from sparkconsole.layout.memory import choose_to_observe
 from sparkconsole.text import printable
-from sparkconsole.units import number, progress_detail, scaled
+from sparkconsole.units import number, percents, progress_detail, scaled
 from worker.errors import InputError
 
 FOLLOW_INTERVAL_S = 0.5
@@ -56,6 +56,8 @@ def _print_reading(reading: Reading) -> None:
             facts["drafts"] = (
                 f"{engine.draft_acceptance:.0%} accepted, {number(engine.tokens_per_step)} tokens a step"
             )
+        if engine.acceptance_by_position:
+            facts["accepted"] = f"{percents(engine.acceptance_by_position)}, by position"
         about = "about " * engine.kv_is_estimate
         facts["KV cache"] = (
             f"{about}{number(engine.kv_used_tokens)} of {number(engine.kv_capacity_tokens)} tokens"

@@ -27,7 +27,11 @@ def expectation_of(setup: Setup) -> Expectation:
     @lru_cache(64)
     def expect(load: Load) -> Expected:
         pace, plain = decode_pace(setup, load), decode_pace(replace(setup, drafting=None), load)
-        return Expected(pace.tokens_per_s, pace.round_s / plain.round_s, Forecast(setup, load).bottleneck)
+        bottleneck, adapts = (
+            Forecast(setup, load).bottleneck,
+            bool(setup.drafting and setup.drafting.is_adaptive),
+        )
+        return Expected(pace.tokens_per_s, pace.round_s / plain.round_s, bottleneck, adapts)
 
     # Rounded, so that most seconds ask what the one before asked.
     return lambda streams, depth, per_step: expect(

@@ -129,7 +129,9 @@ def speculation(window: Window) -> Iterator[Finding]:
     drafting = [each for each in window.engine if each.draft_acceptance is not None]
     if (per_step := typical_of(drafting, "tokens_per_step")) is None:
         return
-    break_even = expected.break_even_tokens_per_step if (expected := _expected(window)) else 1
+    if (expected := _expected(window)) and expected.drafts_only_if_it_pays:
+        return
+    break_even = expected.break_even_tokens_per_step if expected else 1
     if per_step < (break_even := break_even if break_even > 1 else USUAL_BREAK_EVEN):
         yield warning(
             window.head,

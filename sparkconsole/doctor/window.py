@@ -19,6 +19,7 @@ class Expected:
     tokens_per_s: float
     break_even_tokens_per_step: float  # below this, drafting costs more than it brings
     bottleneck: str
+    drafts_only_if_it_pays: bool = False
 
 
 # From streams, tokens of context in each, and tokens a step.

@@ -168,7 +168,7 @@ def _add_layers(rank: Footprint, setup: Setup, stage: Stage, model: Model, layer
 
 def _states_kept(setup: Setup) -> int:
     if setup.engine.pages_its_states:
-        return trail_pages(Track(is_state=True), Track(), setup.most_requests, setup.chunk_tokens)
+        return trail_pages(Track(is_state=True), Track(), *_paging_limits(setup))
     # A verify keeps a recurrent state for each position, to go back to.
     return min(setup.most_requests, LEAST_SEQUENCES) * (1 + (setup.drafting.tokens if setup.drafting else 0))
 
@@ -178,10 +178,12 @@ def _window_tokens_kept(setup: Setup, window: int) -> int:
         main = Track(
             max(PAGE_TOKENS * setup.split.dcp, *(cache.every for cache, _ in setup.model.anatomy.caches))
         )
-        return PAGE_TOKENS * trail_pages(
-            Track(reach=window - 1), main, setup.most_requests, setup.chunk_tokens
-        )
+        return PAGE_TOKENS * trail_pages(Track(reach=window - 1), main, *_paging_limits(setup))
     return min(setup.most_requests, LEAST_SEQUENCES) * min(window, setup.context)
+
+
+def _paging_limits(setup: Setup) -> tuple[int, int, int]:
+    return setup.most_requests, setup.chunk_tokens, 1 + setup.drafting.tokens if setup.drafting else 0
 
 
 def padded(size: float, block: int) -> int:

@@ -14,6 +14,7 @@ from sparkconsole.plan.setup import Drafting, Setup, Split
 from worker.drivers import driver_for
 from worker.drivers.arguments import Arguments
 from worker.errors import InputError, SparkError
+from worker.spec.draft import USUAL_TOKENS, settings_of
 from worker.spec.layout import Layout, Speculation
 from worker.store.cache import is_gguf, is_path
 
@@ -32,7 +33,8 @@ SIZE_SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**
 
 def setup_of(layout: Layout, nodes: tuple[Node, ...], asks_the_hub: bool) -> Setup:
     model = _model(layout, asks_the_hub)
-    drafting = _drafting(layout.speculation, model, asks_the_hub) if layout.speculation else None
+    read = _builtin_drafting if layout.engine == "builtin" else _drafting
+    drafting = read(layout.speculation, model, asks_the_hub) if layout.speculation else None
     return setup_for(layout, model, drafting, nodes)
 
 
@@ -134,6 +136,20 @@ def _drafting(speculation: Speculation, target: Model, asks_the_hub: bool) -> Dr
             assumed = (f"the draft is taken for {len(layers)} dense layers of its target ({error})",)
     own = replace(target, anatomy=replace(anatomy, layers=layers), assumed=assumed)
     return Drafting(tokens, DRAFT_ACCEPTANCE, own, is_parallel, shares_the_head=True)
+
+
+def _builtin_drafting(speculation: Speculation, target: Model, asks_the_hub: bool) -> Drafting:
+    settings, drafting = settings_of(speculation), _drafting(speculation, target, asks_the_hub)
+    model, quantization = drafting.model, settings.options.quantization
+    if is_a_copy := settings.method == "draft" and not speculation.draft:
+        model, quantization = target, quantization or "int4"
+    return replace(
+        drafting,
+        tokens=settings.tokens or USUAL_TOKENS[settings.method],
+        model=_narrowed(model, quantization) if model and quantization in MADE_WHILE_LOADING else model,
+        shares_the_head=drafting.shares_the_head and not is_a_copy,
+        is_adaptive=settings.options.adaptive,
+    )
 
 
 def _size(text: str | None) -> int | None:

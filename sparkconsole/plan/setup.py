@@ -41,6 +41,7 @@ class Drafting:
     model: Model | None = None  # none for a look-up
     is_parallel: bool = False  # all its tokens come from one pass
     shares_the_head: bool = False  # with its target
+    is_adaptive: bool = False  # it verifies only as many tokens as pay
 
     @property
     def tokens_per_step(self) -> float:

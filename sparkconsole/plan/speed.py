@@ -1,7 +1,7 @@
 """From the time of a pass to tokens a second, link traffic and watts."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from sparkconsole.plan.hardware import GIGA, Power
 from sparkconsole.plan.setup import Setup
@@ -10,6 +10,8 @@ from sparkconsole.plan.step import Batch, Cost, Part, stage_costs
 SWITCH_W, NODES_WITHOUT_SWITCH = 100, 3
 SUPPLY_EFFICIENCY = 0.9
 PROMPT_TOKENS = 2048
+# The share of guesses that pass, where only the likely ones are verified.
+ADAPTIVE_ACCEPTANCE = 0.7
 
 
 @dataclass(frozen=True)
@@ -33,18 +35,41 @@ class Pace:
 
 
 def tokens_per_step(setup: Setup, load: Load) -> float:
+    return _yield(_adapted(setup, load), load)
+
+
+def decode_pace(setup: Setup, load: Load) -> Pace:
+    return _decode_pace(_adapted(setup, load), load)
+
+
+def _adapted(setup: Setup, load: Load) -> Setup:
+    """With as many drafted tokens as an adaptive engine would verify."""
+    if not (drafting := setup.drafting) or not drafting.is_adaptive:
+        return setup
+
+    def verifying(tokens: int) -> Setup:
+        return replace(
+            setup, drafting=replace(drafting, tokens=min(tokens, drafting.tokens)) if tokens else None
+        )
+
+    if load.tokens_per_step:
+        return verifying(math.ceil((load.tokens_per_step - 1) / ADAPTIVE_ACCEPTANCE))
+    return max(map(verifying, (0, 1, 2, 4, 8)), key=lambda each: _decode_pace(each, load).tokens_per_s)
+
+
+def _yield(setup: Setup, load: Load) -> float:
     if not (drafting := setup.drafting):
         return 1
     return min(load.tokens_per_step or drafting.tokens_per_step, drafting.tokens + 1)
 
 
-def decode_pace(setup: Setup, load: Load) -> Pace:
+def _decode_pace(setup: Setup, load: Load) -> Pace:
     groups = min(load.streams, setup.split.pp) if _overlaps_stages(setup) else 1
     verified = 1 + (setup.drafting.tokens if setup.drafting else 0)
     costs = stage_costs(setup, Batch(load.streams / groups, verified, load.depth))
     times = [cost.total_s for cost in costs]
     round_s = max(sum(times), groups * max(times))
-    return _pace(setup, costs, groups, load.streams * tokens_per_step(setup, load), round_s)
+    return _pace(setup, costs, groups, load.streams * _yield(setup, load), round_s)
 
 
 def prefill_pace(setup: Setup, depth: int, tokens: int = PROMPT_TOKENS) -> Pace:

@@ -86,6 +86,12 @@ def metrics():
             'spec_decode_num_drafts_total{engine="0"}': generated / 3,
             'spec_decode_num_draft_tokens_total{engine="0"}': generated / 3 * 5,
             'spec_decode_num_accepted_tokens_total{engine="0"}': generated / 3 * 2,
+            **{
+                f'spec_decode_num_accepted_tokens_per_pos_total{{engine="0",position="{at}"}}': generated
+                / 3
+                * share
+                for at, share in enumerate((0.9, 0.6, 0.3, 0.2, 0))
+            },
             'kv_cache_usage_perc{engine="0"}': running / 4 + read / 4000,
             'cache_config_info{block_size="16",kv_cache_size_tokens="4000",num_gpu_blocks="9"}': 1,
             'num_requests_running{engine="0"}': running,

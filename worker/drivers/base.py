@@ -151,6 +151,9 @@ class Driver(ABC):
     def check_gguf(self, layout: Layout, headers: Iterator[Header]) -> None:  # noqa: B027
         """Likewise from the headers of a GGUF model's parts, which are fetched as they are asked for."""
 
+    def check_draft(self, layout: Layout, path: Path, target_path: Path) -> None:  # noqa: B027
+        """Likewise a draft that does not match its target."""
+
     def describe_shard(self, placement: Placement) -> str:
         return describe_place(placement.layout.parallel, placement.ranks)
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from worker.drivers.base import Command, Driver, Placement
 from worker.drivers.lines import Cause, Listening, Notice, Rule
@@ -12,6 +12,7 @@ from worker.engine import report
 from worker.engine.config import API_KEY_VARIABLE, SECRET_VARIABLE, EngineConfig
 from worker.errors import InputError
 from worker.protocol import Hardware, Progress
+from worker.spec.draft import read_draft, settings_of
 from worker.spec.gguf import Header
 from worker.spec.gguf_model import check_types
 from worker.spec.layout import Layout
@@ -44,7 +45,8 @@ class Builtin(Driver):
     rank_titles = r"(?<=worker\.engine\.)rank \d+"
     also_supports = (
         "dtype", "quantization", "kv_dtype", "trust_remote_code", "parallel.pp", "parallel.ep",
-        "parallel.dcp", "parallel.layers", "runtime.threads", "runtime.experts",
+        "parallel.dcp", "parallel.layers", "runtime.threads", "runtime.experts", "speculation",
+        "speculation.options",
     )  # fmt: skip
     memory_lines = {
         "weights_bytes": r"holds (\d{1,15}) bytes of weights",
@@ -72,6 +74,8 @@ class Builtin(Driver):
             raise InputError(
                 f"kv_dtype: the built-in engine has no {layout.kv_dtype} cache; it has auto and fp8"
             )
+        if layout.speculation:
+            settings_of(layout.speculation)
 
     def check_node(self, layout: Layout, hardware: Hardware, ranks: int) -> None:
         """Ranks may share a device."""
@@ -85,6 +89,12 @@ class Builtin(Driver):
                 "set engine to vllm or sglang",
             )
         check_tokenizer(path, layout.trust_remote_code)
+        if layout.speculation and not layout.speculation.draft:
+            self.check_draft(layout, path, path)
+
+    def check_draft(self, layout: Layout, path: Path, target_path: Path) -> None:
+        if layout.speculation and (settings := settings_of(layout.speculation)).method != "ngram":
+            read_draft(settings.method, path, target_path, layout.parallel).tokens(settings.tokens)
 
     def check_gguf(self, layout: Layout, headers: Iterator[Header]) -> None:
         first = next(headers)
@@ -133,6 +143,10 @@ def _read_counters(metrics: Metrics, fetch: Fetch) -> Counters:
         generated_tokens=metrics.total("sparkconsole:generation_tokens_total"),
         prefill_tokens=metrics.total("sparkconsole:prompt_tokens_total"),
         sampling_steps=metrics.total("sparkconsole:sampling_steps_total"),
+        drafts=metrics.total("sparkconsole:drafts_total"),
+        drafted_tokens=metrics.total("sparkconsole:drafted_tokens_total"),
+        accepted_tokens=metrics.total("sparkconsole:accepted_tokens_total"),
+        accepted_at=metrics.by_position("sparkconsole:accepted_at_total"),
         kv_used_tokens=metrics.total("sparkconsole:kv_used_tokens"),
         kv_capacity_tokens=metrics.total("sparkconsole:kv_capacity_tokens"),
         requests_running=metrics.total("sparkconsole:requests_running"),
@@ -169,7 +183,21 @@ def _config(placement: Placement) -> EngineConfig:
         experts=layout.runtime.experts,
         threads=layout.runtime.threads,
         memory_fraction=layout.memory_fraction,
+        **_speculation(placement),
     )
+
+
+def _speculation(placement: Placement) -> dict[str, Any]:
+    if not (speculation := placement.layout.speculation):
+        return {}
+    settings = settings_of(speculation)
+    return {
+        "speculation": settings.method,
+        "draft": placement.paths.get("draft"),
+        "draft_tokens": settings.tokens,
+        "draft_quantization": settings.options.quantization,
+        "adaptive": settings.options.adaptive,
+    }
 
 
 driver = Builtin()

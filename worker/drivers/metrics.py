@@ -1,11 +1,14 @@
 """An engine's Prometheus page, and the figures that a driver takes from it."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
 # Gets a route of the engine's server as JSON, or None.
 Fetch = Callable[[str], Any]
+MOST_POSITIONS = 16
 
 
 @dataclass(frozen=True)
@@ -17,6 +20,7 @@ class Counters:
     drafts: float | None = None
     drafted_tokens: float | None = None
     accepted_tokens: float | None = None
+    accepted_at: tuple[float, ...] = ()  # for each position in a draft
     preemptions: float | None = None
     # These are of the moment. The first three serve where the counters above are missing.
     decode_tokens_per_s: float | None = None
@@ -57,6 +61,12 @@ class Metrics:
     def total(self, name: str, **wanted: str) -> float | None:
         values = [value for _, value in self.series(name, **wanted)]
         return sum(values) if values else None
+
+    def by_position(self, name: str) -> tuple[float, ...]:
+        totals = defaultdict[str | None, float](float)
+        for labels, value in self.series(name):
+            totals[labels.get("position")] += value
+        return tuple(totals[at] for at in takewhile(totals.__contains__, map(str, range(MOST_POSITIONS))))
 
 
 def first_known(*values: float | None) -> float | None:

@@ -230,6 +230,7 @@ def _read_counters(metrics: Metrics, fetch: Fetch) -> Counters:
         drafts=metrics.total("vllm:spec_decode_num_drafts_total"),
         drafted_tokens=metrics.total("vllm:spec_decode_num_draft_tokens_total"),
         accepted_tokens=accepted,
+        accepted_at=metrics.by_position("vllm:spec_decode_num_accepted_tokens_per_pos_total"),
         kv_used_tokens=capacity * sum(share for _, share in shares) / len(shares)
         if capacity and shares
         else None,

@@ -17,7 +17,7 @@ from worker.spec.tokenizer import read_settings
 Method = Literal["dspark", "draft", "ngram"]
 Quantization = Literal["auto", "int8", "int4"]
 
-USUAL_TOKENS = {"ngram": 10, "draft": 6}
+USUAL_TOKENS = {"ngram": 10, "draft": 6, "dspark": 7}  # A DSpark draft that is at hand states its own.
 # With the token before them, as many rows as the kernels for decoding take.
 MOST_TOKENS = 15
 # Models with one tokenizer may pad their vocabularies differently.

@@ -102,10 +102,18 @@ class ModelJob:
         )
 
     def _check(self, checkpoint: Checkpoint) -> None:
-        if isinstance(checkpoint, Gguf):
+        if self._job.role == "draft":
+            self._check_draft(checkpoint)
+        elif isinstance(checkpoint, Gguf):
             self._check_gguf(read_header(checkpoint.folder / name) for name in checkpoint.weights())
         elif self._is_to_be_run:
             self._driver.check_model(self._launch.layout, checkpoint.entry)
+
+    def _check_draft(self, checkpoint: Checkpoint) -> None:
+        """A node has the target by now. A console that only relays the draft may not."""
+        layout = self._launch.layout
+        if self._launch.purpose != "pull" and not (target := checkpoint_at(layout.model)).missing():
+            self._driver.check_draft(layout, checkpoint.entry, target.entry)
 
     def _check_gguf(self, headers: Iterator[Header]) -> None:
         if self._is_to_be_run:

@@ -9,7 +9,7 @@ from sparkconsole.tui.views.base import View
 from sparkconsole.tui.views.plots import Plots
 from sparkconsole.tui.widgets.lines import Lines
 from sparkconsole.tui.widgets.node_grid import NodeGrid
-from sparkconsole.units import number, percent, scaled
+from sparkconsole.units import number, percent, percents, scaled
 
 # The bars above and below, a line of figures, and two plots that can still be read.
 OTHER_ROWS = 17
@@ -59,8 +59,9 @@ def _facts(reading: Reading) -> list[Line]:
         (number(reading.joules_per_token), "J/token"),
         (scaled(joules and joules / 3600, "Wh") if joules is not None else "- Wh", "so far"),
     ]
-    facts += [(percent(engine.draft_acceptance), "of drafts accepted")] * (
-        engine.draft_acceptance is not None
-    )
+    if engine.acceptance_by_position:
+        facts.insert(3, (percents(engine.acceptance_by_position), "by position"))
+    if engine.draft_acceptance is not None:
+        facts.insert(3, (percent(engine.draft_acceptance), "accepted"))
     facts += [(scaled(pcie, "B/s"), "over PCIe")] * (pcie is not None)
     return [[(value, "bold"), (f" {label}", "muted")] for value, label in facts]

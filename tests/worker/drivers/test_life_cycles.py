@@ -78,6 +78,7 @@ async def test_vllm_in_containers_from_a_pull_to_a_killed_agent(sandbox, stand_i
 
     assert (engine.kv_used_tokens, engine.kv_capacity_tokens) == (1000, 4000)
     assert (engine.tokens_per_step, engine.draft_acceptance) == pytest.approx((3, 0.4))
+    assert engine.acceptance_by_position == pytest.approx([0.9, 0.6, 0.3, 0.2, 0])
     assert [node.shard for node in reading.nodes] == ["tp 0/3", "tp 1/3", "tp 2/3"]
     assert [len(stand_ins.calls("docker", verb)) for verb in ("pull", "save", "load")] == [1, 1, 2]
     runs = stand_ins.calls("docker", "run")

@@ -2,6 +2,7 @@
 
 import http.client
 import json
+from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
 from operator import attrgetter
@@ -85,7 +86,7 @@ class EngineMeter:
     def __init__(self, read_counters: CounterReader, server: Server) -> None:
         self._read_counters = read_counters
         self._server = server
-        self._rates: dict[str, Rate] = {}
+        self._rates = defaultdict[object, Rate](Rate)
         self._counters = Counters()
         self.pulse = Pulse()
 
@@ -103,10 +104,8 @@ class EngineMeter:
         requests = _whole((counters.requests_running or 0) + (counters.requests_waiting or 0)) or 0
         self.pulse, self._counters = Pulse(True, requests, _has_moved(self._counters, counters)), counters
 
-        def rate(name: str) -> float | None:
-            return self._rates.setdefault(name, Rate()).update({name: getattr(counters, name)}, now)
-
-        return _sample(counters, *map(rate, _GROWING))
+        growing = [*((name, getattr(counters, name)) for name in _GROWING), *enumerate(counters.accepted_at)]
+        return _sample(counters, *(self._rates[name].update({name: value}, now) for name, value in growing))
 
 
 _GROWING = (
@@ -127,7 +126,7 @@ def _has_moved(before: Counters, now: Counters) -> bool:
 
 
 def _sample(counters: Counters, *rates: float | None) -> EngineSample:
-    decode, prefill, steps, drafts, drafted, accepted, preemptions = rates
+    decode, prefill, steps, drafts, drafted, accepted, preemptions, *accepted_at = rates
     per_draft = _ratio(accepted, drafts)
     return EngineSample(
         decode_tokens_per_s=first_known(decode, counters.decode_tokens_per_s),
@@ -142,6 +141,8 @@ def _sample(counters: Counters, *rates: float | None) -> EngineSample:
         requests_running=_whole(counters.requests_running),
         requests_waiting=_whole(counters.requests_waiting),
         preemptions_per_s=preemptions,
+        acceptance_by_position=[share for each in accepted_at if (share := _ratio(each, drafts)) is not None]
+        or None,
     )
 
 

@@ -18,6 +18,8 @@ from worker.engine.speculation.lookup import Lookup
 
 # The chance of a guess before any has been seen, and when a draft that does not pay gets another try.
 FIRST_HOPE, BEST_HOPE = 0.7, 0.9
+# Over about so many steps a request's hope is remembered.
+HOPE_MEMORY = 6
 # Such tries take at most this share of the time, and at most so many steps' worth is saved up for them.
 TRIAL_SHARE, SAVED_STEPS = 0.015, 8
 # What the draft spends on catching up must be repaid within so many tokens.
@@ -96,7 +98,7 @@ class Speculator:
         for request, guesses in proposals.items():
             if guesses and (stream := self._streams.get(request)) and stream.round:
                 chances = [self._calibration.chance(guess, stream.record) for guess in guesses]
-                stream.hope += (chances[0] - stream.hope) / REQUEST_MEMORY
+                stream.hope += (chances[0] - stream.hope) / HOPE_MEMORY
                 self._hope += (chances[0] - self._hope) / REQUEST_MEMORY**2
                 offers.append((stream.round, guesses, stream.round.extended_by(chances)))
         counts = [len(chances) for *_, chances in offers]

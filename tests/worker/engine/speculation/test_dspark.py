@@ -124,8 +124,8 @@ def test_a_fitted_draft_gains_more_than_two_tokens_a_step(tmp_path, layout):
     with ranks_of(target, options={"taps": tuple(TAPS)}) as ranks:
         [plain] = ranks.greedy([start := prompt(11)], 56)
         seen = features(ranks, start + plain, TAPS)
-    taught = start + [token ^ (at in (3, 11, 15, 26, 37, 46)) for at, token in enumerate(plain)]
-    twin.fit(seen, taught, list(range(len(start), len(taught) - BLOCK)), steps=20)
+    taught = start + [token ^ (at in (3, 15, 27, 41)) for at, token in enumerate(plain)]
+    twin.fit(seen, taught, list(range(len(start), len(taught) - BLOCK)), steps=24)
     with ranks_of(target, settings=twin.save()) as ranks:
         assert ranks.greedy([start], 56) == [plain]
         tally, totals = ranks.scheduler.speculator.tally, ranks.scheduler.totals
