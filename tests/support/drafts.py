@@ -7,9 +7,8 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
 
-from tests.support.families import random_tensors, save_tiny, tiny_config
+from tests.support.families import random_tensors, save_tiny, tiny_config, unpacked_by_transformers
 from worker.spec.checkpoint import INDEX
 from worker.spec.model import read_shape
 
@@ -32,7 +31,7 @@ class Twin(torch.nn.Module):
         hidden, vocabulary = shape.hidden_size, shape.vocab_size
         changes = changes | {"num_hidden_layers": 2, "hidden_size": hidden, "vocab_size": vocabulary}
         self.config = tiny_config(family, **changes)
-        self.body = AutoModelForCausalLM.from_pretrained(
+        self.body = unpacked_by_transformers(
             save_tiny(folder / "body", family, **changes),
             dtype=torch.float32,
             attn_implementation="eager",

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.support.models import byte_tokenizer
 from tests.support.published import published_tensors
@@ -108,10 +108,18 @@ def _random(name, dtype, shape, config):
     return (torch.randn(shape) * (1.3 * shape[-1] ** -0.5 if shape[1:] else 0.3)).to(dtype)
 
 
+def unpacked_by_transformers(folder, **options):
+    """Given Triton or a GPU, it would otherwise keep the weights packed, and download kernels for them."""
+    config = AutoConfig.from_pretrained(folder)
+    if packing := getattr(config, "quantization_config", None):
+        packing["dequantize"] = True
+    return AutoModelForCausalLM.from_pretrained(folder, config=config, **options)
+
+
 @torch.inference_mode()
 def transformers_logits(folder, tokens):
     """It reads the same files, unpacks them itself, and must find each tensor that it has and no other."""
-    model, found = AutoModelForCausalLM.from_pretrained(
+    model, found = unpacked_by_transformers(
         folder,
         dtype=torch.float32,
         output_loading_info=True,

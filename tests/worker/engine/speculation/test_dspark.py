@@ -6,10 +6,9 @@ import random
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
 
 from tests.support.drafts import BLOCK, DSPARK_TINY, Twin
-from tests.support.families import KIMI_K3, save_tiny
+from tests.support.families import KIMI_K3, save_tiny, unpacked_by_transformers
 from tests.support.ranks import ranks_of
 from worker.engine.batch import TAP
 
@@ -101,9 +100,7 @@ def test_the_other_layouts_match_their_twin_past_the_window(tmp_path, layout, sp
 @torch.inference_mode()
 def test_v4s_tap_is_the_mean_of_its_streams(tmp_path):
     target, tokens, streams = save_tiny(tmp_path, "deepseek_v4"), prompt(9), []
-    model = AutoModelForCausalLM.from_pretrained(
-        target, dtype=torch.float32, experts_implementation="eager"
-    ).float()
+    model = unpacked_by_transformers(target, dtype=torch.float32, experts_implementation="eager").float()
     model.model.layers[2].register_forward_hook(lambda _, __, output: streams.append(output[0]))
     model(torch.tensor([tokens]))
     with ranks_of(target, options={"taps": (2,)}) as ranks:
