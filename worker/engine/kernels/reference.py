@@ -75,6 +75,13 @@ class Kernels:
         """Adds `x` to `residual` in place, and returns the RMS norm of the sum."""
         return self.norm(residual.add_(x), weight, eps)
 
+    def doubly_stochastic(self, logits: Tensor, rounds: int, eps: float) -> Tensor:
+        """Sinkhorn's iteration on float32 of [tokens, n, n]. Its first step is the softmax."""
+        shares = logits.softmax(-1) + eps
+        for axis in ([-1, -2] * rounds)[1:]:
+            shares = shares / (shares.sum(axis, keepdim=True) + eps)
+        return shares
+
     # Experts
 
     def route(self, logits: Tensor, how: Routing, chosen: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -124,6 +131,14 @@ class Kernels:
         cos, sin = rotation[:, None].chunk(2, dim=-1)
         low, high = heads.float().chunk(2, dim=-1)
         return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(heads.dtype)
+
+    def turn_pairs(self, heads: Tensor, rotation: Tensor, backwards: bool = False) -> Tensor:
+        """DeepSeek's way to `rotate`: neighbours are paired, and only the end of each head turns."""
+        (cos, sin), width = rotation[:, None].chunk(2, dim=-1), rotation.shape[1]
+        sin = -sin if backwards else sin
+        even, odd = heads[..., -width:].float().unflatten(-1, (-1, 2)).unbind(-1)
+        turned = torch.stack([even * cos - odd * sin, odd * cos + even * sin], dim=-1).flatten(-2)
+        return torch.cat([heads[..., :-width], turned.to(heads.dtype)], dim=-1)
 
     def write(self, entries: Tensor, cache: Tensor, slots: Tensor) -> None:
         """`entries` is [slots, sides, KV heads, width]."""
@@ -216,6 +231,11 @@ class Kernels:
         entries = self.read(cache, paging, torch.arange(len(queries), device=cache.device), chosen)
         shares, weight = softmax_with_weight(scale * queries.float() @ entries.mT, chosen[:, None] >= 0)
         return Attended(shares @ entries, weight)
+
+    def merge(self, parts: Sequence[Attended], sinks: Tensor | None, dtype: torch.dtype) -> Tensor:
+        """The values of one softmax over all the parts' entries, and each head's sink."""
+        whole = reduce(Attended.merged, parts)
+        return (whole.values if sinks is None else whole.beside(sinks)).to(dtype)
 
     def delta_rule(
         self,

@@ -69,11 +69,10 @@ class GroupedQueryAttention:
         queries, scale = self._cached(self._kernels.project(x, residual, self._qkv), batch), self._width**-0.5
         if self._window:
             paging = batch.paging(self._cache.spacing)
-            attended = self._kernels.attend_partly(queries, self._cache.pages, paging, scale, self._window)
+            parts = [self._kernels.attend_partly(queries, self._cache.pages, paging, scale, self._window)]
         else:
-            attended = self._context.attend(queries, batch, scale)
-        values = attended.values if self._sinks is None else attended.beside(self._sinks)
-        return self._output(values.flatten(1).to(x.dtype))
+            parts = self._context.attend(queries, batch, scale)
+        return self._output(self._kernels.merge(parts, self._sinks, x.dtype).flatten(1))
 
     def remember(self, x: Tensor, batch: Batch) -> None:
         """Caches the keys and values of `x`, which skips the norm."""

@@ -140,11 +140,12 @@ class CompressedAttention:
         )
         queries, recent = turn(queries, batch.positions), batch.paging(self._window.spacing)
         self._write(entries, batch)
-        attended = kernels.attend_partly(queries, self._window.pages, recent, self._scale, self._visible)
+        parts = [kernels.attend_partly(queries, self._window.pages, recent, self._scale, self._visible)]
         if self._compressor:
-            attended = attended.merged(self._attend_pooled(self._compressor, x, low_rank, queries, batch))
+            parts.append(self._attend_pooled(self._compressor, x, low_rank, queries, batch))
+        values = kernels.merge(parts, self._sinks, torch.float32)
         # The values were rotated, being keys too.
-        return self._output(turn(attended.beside(self._sinks), batch.positions, backwards=True).to(x.dtype))
+        return self._output(turn(values, batch.positions, backwards=True).to(x.dtype))
 
     def remember(self, x: Tensor, batch: Batch) -> None:
         self._write(self._inputs.each(x)[1], batch)

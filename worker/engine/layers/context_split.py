@@ -1,7 +1,5 @@
 """Decode context parallelism: ranks that would hold the same cache each keep every so many tokens of it."""
 
-from functools import reduce
-
 import torch
 from torch import Tensor
 
@@ -17,14 +15,12 @@ class SplitContext:
         turn = context.shard.index % self._size
         self.cache = context.caches.of_tokens(sides, heads, width, context.cache_dtype, self._size, turn)
 
-    def attend(self, queries: Tensor, batch: Batch, scale: float) -> Attended:
+    def attend(self, queries: Tensor, batch: Batch, scale: float) -> list[Attended]:
         """Each rank attends with all their heads to its own tokens, and gets its own heads' parts back."""
         paging = batch.paging(self.cache.spacing)
         if self._size == 1:
-            return self._kernels.attend_partly(queries, self.cache.pages, paging, scale)
+            return [self._kernels.attend_partly(queries, self.cache.pages, paging, scale)]
         everyones = self._group.swap(queries.expand(self._size, *queries.shape)).transpose(0, 1).flatten(1, 2)
         values, weight = self._kernels.attend_partly(everyones, self.cache.pages, paging, scale)
         both = torch.cat([values, weight[..., None]], dim=-1).unflatten(1, (self._size, -1)).transpose(0, 1)
-        return reduce(
-            Attended.merged, (Attended(part[..., :-1], part[..., -1]) for part in self._group.swap(both))
-        )
+        return [Attended(part[..., :-1], part[..., -1]) for part in self._group.swap(both)]

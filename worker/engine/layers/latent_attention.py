@@ -52,12 +52,11 @@ class LatentAttention:
             queries = self._rotary.turn_pairs(queries, batch.positions)
         self._write(entries, batch)
         folded = torch.einsum("thk,hkr->thr", queries[..., :own_width], self._to_keys)
-        attended = self._context.attend(
+        parts = self._context.attend(
             torch.cat([folded, queries[..., own_width:]], dim=-1), batch, self._scale
         )
-        values = torch.einsum(
-            "thr,hvr->thv", attended.values[..., :rank].to(x.dtype), self._to_values
-        ).flatten(1)
+        latents = self._kernels.merge(parts, None, x.dtype)[..., :rank]
+        values = torch.einsum("thr,hvr->thv", latents, self._to_values).flatten(1)
         return self._output(values * gate[0].sigmoid() if gate else values)
 
     def remember(self, x: Tensor, batch: Batch) -> None:

@@ -61,18 +61,11 @@ class HyperConnection:
     ) -> None:
         count = context.shape.hc_mult
         self._gate = StreamGate(context, name, (count, count * count))
-        self._norm, self._inner, self._shape = norm, inner, context.shape
+        self._kernels, self._norm, self._inner, self._shape = context.kernels, norm, inner, context.shape
 
     def __call__(self, streams: Tensor, batch: Batch) -> Tensor:
         joined, gains, mixing = self._gate(streams)
         added = 2 * gains.sigmoid()[..., None] * self._inner(self._norm(joined), batch)[:, None]
-        mixing = self._doubly_stochastic(mixing.unflatten(1, (self._shape.hc_mult, -1)))
+        mixing = mixing.unflatten(1, (self._shape.hc_mult, -1))
+        mixing = self._kernels.doubly_stochastic(mixing, self._shape.hc_sinkhorn_iters, self._shape.hc_eps)
         return (added + mixing.mT @ streams.float()).to(streams.dtype)
-
-    def _doubly_stochastic(self, logits: Tensor) -> Tensor:
-        """Sinkhorn's iteration, whose first step is the softmax."""
-        eps = self._shape.hc_eps
-        shares = logits.softmax(-1) + eps
-        for axis in ([-1, -2] * self._shape.hc_sinkhorn_iters)[1:]:
-            shares = shares / (shares.sum(axis, keepdim=True) + eps)
-        return shares

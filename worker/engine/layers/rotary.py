@@ -18,7 +18,7 @@ class Rotary:
         if STORED_DIVISORS in context.checkpoint:
             frequencies /= context.checkpoint.tensor(STORED_DIVISORS, (width // 2,))
         self._frequencies = frequencies.to(context.device.where)
-        self._amplitude = rope.amplitude * gain
+        self._kernels, self._amplitude = context.kernels, rope.amplitude * gain
         self._last: tuple[Tensor, Tensor] | None = None
 
     def __call__(self, positions: Tensor) -> Tensor:
@@ -29,12 +29,7 @@ class Rotary:
         return self._last[1]
 
     def turn_pairs(self, heads: Tensor, positions: Tensor, backwards: bool = False) -> Tensor:
-        """DeepSeek's way: neighbours are paired, and only the end of each of [tokens, heads, width] turns."""
-        cos, sin = self(positions)[:, None].chunk(2, dim=-1)
-        sin, width = -sin if backwards else sin, 2 * len(self._frequencies)
-        even, odd = heads[..., -width:].float().unflatten(-1, (-1, 2)).unbind(-1)
-        turned = torch.stack([even * cos - odd * sin, odd * cos + even * sin], dim=-1).flatten(-2)
-        return torch.cat([heads[..., :-width], turned.to(heads.dtype)], dim=-1)
+        return self._kernels.turn_pairs(heads, self(positions), backwards)
 
 
 def _frequencies(rope: Rope, width: int) -> Tensor:

@@ -11,11 +11,10 @@ from torch import Tensor
 from worker.engine.batch import Paging, Span
 from worker.engine.kernels.cuda.cache import as_argument, entry_at, load_entries
 from worker.engine.kernels.cuda.gpu import LEAST_TILE, Gpu, covering, tiles
+from worker.engine.kernels.cuda.merging import MOST_PARTS, merge_into
 from worker.engine.kernels.partial import Attended
 
-MOST_SPLITS = 64
 LEAST_SPLIT_ENTRIES = 64
-MERGED_COLUMNS = 64
 WIDEST_PADDED = 128
 NO_WINDOW = 2**30
 
@@ -26,6 +25,8 @@ class Run(NamedTuple):
     rows: slice
     rows_each: int
     most_entries: int
+    window: int
+    chosen: Tensor | None = None  # [rows, most_entries]: a row sees these entries alone
 
 
 def attend(
@@ -38,39 +39,40 @@ def attend(
     dtype: torch.dtype,
 ) -> Attended:
     """With the values in `dtype`."""
-    queries = queries.contiguous()
-    out = Attended(
-        queries.new_empty(queries.shape, dtype=dtype),
-        queries.new_empty(queries.shape[:2], dtype=torch.float32),
-    )
-    for run in _runs(paging.spans):
+    queries, out = queries.contiguous(), _unwritten(queries, dtype)
+    for run in _runs(paging.spans, window or NO_WINDOW):
         own = Attended(out.values[run.rows], out.weight[run.rows])
-        _attend_run(gpu, own, queries[run.rows], cache, paging, run, scale, window or NO_WINDOW)
+        _attend_run(gpu, own, queries[run.rows], cache, paging, run, scale)
     return out
 
 
-def _runs(spans: Sequence[Span]) -> list[Run]:
+def attend_chosen(
+    gpu: Gpu, queries: Tensor, cache: Tensor, paging: Paging, scale: float, chosen: Tensor
+) -> Attended:
+    out = _unwritten(queries, torch.float32)
+    run = Run(slice(0, len(queries)), 1, chosen.shape[1], chosen.shape[1], chosen.contiguous())
+    _attend_run(gpu, out, queries.contiguous(), cache, paging, run, scale)
+    return out
+
+
+def _unwritten(queries: Tensor, dtype: torch.dtype) -> Attended:
+    weight = queries.new_empty(queries.shape[:2], dtype=torch.float32)
+    return Attended(queries.new_empty(queries.shape, dtype=dtype), weight)
+
+
+def _runs(spans: Sequence[Span], window: int) -> list[Run]:
     runs: list[Run] = []
     for span in spans:
-        run = Run(span.rows, span.count, span.context_len)
-        if runs and (runs[-1].rows.stop, runs[-1].rows_each) == (span.rows.start, span.count):
+        rows, most_entries = span.rows, span.context_len
+        if runs and (runs[-1].rows.stop, runs[-1].rows_each) == (rows.start, span.count):
             last = runs.pop()
-            run = Run(
-                slice(last.rows.start, span.rows.stop), span.count, max(last.most_entries, span.context_len)
-            )
-        runs.append(run)
+            rows, most_entries = slice(last.rows.start, rows.stop), max(last.most_entries, most_entries)
+        runs.append(Run(rows, span.count, most_entries, window))
     return runs
 
 
 def _attend_run(
-    gpu: Gpu,
-    out: Attended,
-    queries: Tensor,
-    cache: Tensor,
-    paging: Paging,
-    run: Run,
-    scale: float,
-    window: int,
+    gpu: Gpu, out: Attended, queries: Tensor, cache: Tensor, paging: Paging, run: Run, scale: float
 ) -> None:
     (sides, num_pages, kv_heads, page, width), group = cache.shape, queries.shape[1] // cache.shape[2]
     # A latent's 576 columns are 512 and 64, since padding them to 1,024 would not fit in shared memory.
@@ -80,9 +82,9 @@ def _attend_run(
         LEAST_TILE if run.rows_each * group <= LEAST_TILE else min(64, max(LEAST_TILE, 2**14 // row_bytes))
     )
     num_tiles = len(queries) // run.rows_each * tiles(run.rows_each * group, height)
-    longest = min(run.most_entries, window + run.rows_each)
+    longest = min(run.most_entries, run.window + run.rows_each)
     splits = max(
-        1, min(2 * gpu.processors // (num_tiles * kv_heads), longest // LEAST_SPLIT_ENTRIES, MOST_SPLITS)
+        1, min(2 * gpu.processors // (num_tiles * kv_heads), longest // LEAST_SPLIT_ENTRIES, MOST_PARTS)
     )
     parts = out if splits == 1 else Attended(*(out.weight.new_empty(splits, *each.shape) for each in out))
     gpu.launch(
@@ -98,7 +100,8 @@ def _attend_run(
         num_pages,
         len(queries),
         run.rows_each,
-        window,
+        run.window,
+        run.chosen,
         scale,
         HAS_VALUES=sides == 2,
         GROUP=group,
@@ -112,10 +115,7 @@ def _attend_run(
         num_stages=2 if row_bytes <= 1024 else 1,
     )
     if splits > 1:
-        grid = (out.weight.numel(), tiles(width, MERGED_COLUMNS))
-        gpu.launch(
-            _merge, grid, *out, *parts, splits, WIDTH=width, SPLITS=MOST_SPLITS, COLUMNS=MERGED_COLUMNS
-        )
+        merge_into(gpu, out.values, out.weight, parts)
 
 
 @triton.jit(
@@ -135,6 +135,7 @@ def _attend(
     num_rows: tl.tensor,
     rows_each: tl.tensor,
     window: tl.tensor,
+    chosen: tl.tensor,
     scale: tl.tensor,
     HAS_VALUES: tl.constexpr,
     GROUP: tl.constexpr,
@@ -154,7 +155,12 @@ def _attend(
     heads = (rows.to(tl.int64) * kv_heads + head) * GROUP + places % GROUP
     page_table += tl.load(owners + first_row) * table_stride
 
-    lasts = tl.load(positions + rows, is_query, -1).to(tl.int32)
+    if chosen is None:
+        lasts = tl.load(positions + rows, is_query, -1).to(tl.int32)
+    else:
+        # The row's list of entries takes the place of its context, and fills the window.
+        lasts = tl.where(is_query, window - 1, -1)
+        chosen += first_row.to(tl.int64) * window
     begin, end = tl.maximum(tl.min(tl.where(is_query, lasts, 2**30)) + 1 - window, 0), tl.max(lasts) + 1
     share = tl.cdiv(end - begin, tl.num_programs(2) * ENTRIES) * ENTRIES
     begin += split * share
@@ -173,16 +179,21 @@ def _attend(
     to_values = entry_at(num_pages, 0, 0, kv_heads, PAGE, WIDTH)
 
     for start in range(begin, end, ENTRIES):
-        entries = start + tl.arange(0, ENTRIES)
-        pages, is_entry = tl.load(page_table + entries // PAGE, entries < end, 0), (entries < end)[:, None]
+        seen = start + tl.arange(0, ENTRIES)
+        if chosen is None:
+            entries, is_seen = seen, seen < end
+        else:
+            entries = tl.load(chosen + seen, seen < end, -1).to(tl.int32)
+            is_seen = entries >= 0
+        pages, is_entry = tl.load(page_table + entries // PAGE, is_seen, 0), is_seen[:, None]
         at = cache + entry_at(pages, head, entries, kv_heads, PAGE, WIDTH)[:, None]
         read = load_entries(at + main, is_entry & (main < WIDTH), dtype)
         scores = tl.dot(own, tl.trans(read), input_precision="ieee")
         if TAIL:
             read_tail = load_entries(at + tail, is_entry & (tail < WIDTH), dtype)
             scores = tl.dot(own_tail, tl.trans(read_tail), scores, input_precision="ieee")
-        ago = lasts - entries[None, :]
-        scores = tl.where((ago >= 0) & (ago < window), scores * scale, -float("inf"))
+        ago = lasts - seen[None, :]
+        scores = tl.where(is_seen[None, :] & (ago >= 0) & (ago < window), scores * scale, -float("inf"))
 
         new_peak = tl.maximum(peak, tl.max(scores, 1, keep_dims=True))
         shares, fading = tl.exp(scores - new_peak), tl.exp(peak - new_peak)
@@ -201,28 +212,3 @@ def _attend(
     tl.store(out_values + heads * WIDTH + main, values * inverse, is_query & (main < WIDTH))
     if TAIL:
         tl.store(out_values + heads * WIDTH + tail, values_tail * inverse, is_query & (tail < WIDTH))
-
-
-@triton.jit(do_not_specialize=["num_splits"], do_not_specialize_on_alignment=["out_weight"])
-def _merge(
-    out_values: tl.tensor,
-    out_weight: tl.tensor,
-    values: tl.tensor,
-    weights: tl.tensor,
-    num_splits: tl.tensor,
-    WIDTH: tl.constexpr,
-    SPLITS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> None:
-    head, splits = tl.program_id(0), tl.arange(0, SPLITS)[:, None]
-    parts, columns = splits * tl.num_programs(0) + head, tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    own = tl.load(
-        values + parts * WIDTH + columns[None, :], (splits < num_splits) & (columns < WIDTH)[None, :], 0
-    )
-    weight = tl.load(weights + parts, splits < num_splits, -float("inf"))
-    peak = tl.maximum(tl.max(weight), -1e30)
-    shares = tl.exp(weight - peak)
-    total = tl.sum(shares)
-    merged = tl.sum(own * shares, 0) * tl.where(total == 0, 0, 1 / total)
-    tl.store(out_values + head * WIDTH + columns, merged, columns < WIDTH)
-    tl.store(out_weight + head, peak + tl.log(total), tl.program_id(1) == 0)

@@ -22,8 +22,10 @@ TRIALS: dict[str, Sequence[Trial]] = {
     "norm": [trials.norm],
     "add_norm": [trials.add_norm],
     "norm_heads": [trials.norm_heads],
+    "doubly_stochastic": [trials.doubly_stochastic],
     "route": [trials.route],
     "gate": [trials.gate],
+    "turn_pairs": [trials.turn_pairs],
     "write": [trials.write],
     "rotate_and_cache": [trials.rotate_and_cache],
     "attend": [trials.attend],
@@ -32,6 +34,8 @@ TRIALS: dict[str, Sequence[Trial]] = {
         partial(trials.attend_partly, shape=(1, 1, 16, 576), is_fp8=True),
     ],
     "choose": [trials.choose],
+    "attend_chosen": [trials.attend_chosen],
+    "merge": [trials.merge],
     "delta_steps": [trials.delta_steps],
 }
 # The reference's forms of these read spans or values on the host, or copy from it.

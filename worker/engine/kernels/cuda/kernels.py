@@ -11,7 +11,19 @@ import torch
 from torch import Tensor
 
 from worker.engine.batch import Paging, Span
-from worker.engine.kernels.cuda import activation, attention, delta, experts, indexer, norms, product, routing
+from worker.engine.kernels.cuda import (
+    activation,
+    attention,
+    delta,
+    experts,
+    indexer,
+    merging,
+    norms,
+    product,
+    rotary,
+    routing,
+    sinkhorn,
+)
 from worker.engine.kernels.cuda import cache as caching
 from worker.engine.kernels.cuda.formats import joined, laid_out
 from worker.engine.kernels.cuda.gpu import Gpu
@@ -54,6 +66,9 @@ class TritonKernels(Kernels):
             return super().add_norm(x, residual, weight, eps)
         return norms.norm(self._gpu, x, weight, eps, residual)
 
+    def doubly_stochastic(self, logits: Tensor, rounds: int, eps: float) -> Tensor:
+        return sinkhorn.doubly_stochastic(self._gpu, logits, rounds, eps)
+
     # Experts
 
     def route(self, logits: Tensor, how: Routing, chosen: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -72,6 +87,9 @@ class TritonKernels(Kernels):
 
     # Caches and attention
 
+    def turn_pairs(self, heads: Tensor, rotation: Tensor, backwards: bool = False) -> Tensor:
+        return rotary.turn_pairs(self._gpu, heads, rotation, backwards)
+
     def write(self, entries: Tensor, cache: Tensor, slots: Tensor) -> None:
         caching.write(self._gpu, entries, cache, slots)
 
@@ -87,9 +105,8 @@ class TritonKernels(Kernels):
         """Torch's fast kernels take grouped queries only without a mask, and so only a first chunk."""
         others = replace(paging, spans=[span for span in paging.spans if not _is_first_chunk(span)])
         scale = queries.shape[2] ** -0.5
-        out = attention.attend(self._gpu, queries, cache, others, scale, None, queries.dtype).values.flatten(
-            1
-        )
+        attended = attention.attend(self._gpu, queries, cache, others, scale, None, queries.dtype)
+        out = attended.values.flatten(1)
         for index, span in enumerate(paging.spans):
             if _is_first_chunk(span):
                 out[span.rows] = self.attend_one(queries, cache, paging, index)
@@ -102,6 +119,14 @@ class TritonKernels(Kernels):
 
     def choose(self, queries: Tensor, gains: Tensor, cache: Tensor, paging: Paging, count: int) -> Tensor:
         return indexer.choose(self._gpu, queries, gains, cache, paging, count)
+
+    def attend_chosen(
+        self, queries: Tensor, cache: Tensor, paging: Paging, scale: float, chosen: Tensor
+    ) -> Attended:
+        return attention.attend_chosen(self._gpu, queries, cache, paging, scale, chosen)
+
+    def merge(self, parts: Sequence[Attended], sinks: Tensor | None, dtype: torch.dtype) -> Tensor:
+        return merging.merge(self._gpu, parts, sinks, dtype)
 
     def delta_steps(
         self, q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, states: Tensor, pages: Tensor

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from worker.engine.kernels.cuda.samples import Samples
 from worker.engine.kernels.operands import Activation, Experts, Gate, Routing
+from worker.engine.kernels.partial import Attended
 from worker.engine.kernels.reference import Kernels
 
 Results = Sequence[Tensor]
@@ -80,6 +81,10 @@ def norm_heads(kernels: Kernels, samples: Samples, width: int = 64) -> Results:
     ]
 
 
+def doubly_stochastic(kernels: Kernels, samples: Samples, size: int = 4) -> Results:
+    return [kernels.doubly_stochastic(3 * samples.exact(2, size, size), 3, 0.01)]
+
+
 def route(kernels: Kernels, samples: Samples, how: Routing = GROUPED_ROUTING, count: int = 24) -> Results:
     preference = None if how.scoring == "softmax" else samples.exact(count) / 4
     return kernels.route(2 * samples.exact(5, count), replace(how, preference=preference))
@@ -88,6 +93,11 @@ def route(kernels: Kernels, samples: Samples, how: Routing = GROUPED_ROUTING, co
 def gate(kernels: Kernels, samples: Samples, width: int = 96) -> Results:
     router = Gate(samples.noise(32, width) * width**-0.5, samples.exact(32), Routing(4))
     return kernels.gate(samples.noise(3, width), router)
+
+
+def turn_pairs(kernels: Kernels, samples: Samples, width: int = 96) -> Results:
+    heads, rotation = samples.noise(2, 7, width), samples.exact(2, 16)
+    return [kernels.turn_pairs(heads, rotation, backwards) for backwards in (False, True)]
 
 
 def write(kernels: Kernels, samples: Samples, shape: tuple[int, int, int, int] = (2, 2, 16, 64)) -> Results:
@@ -142,6 +152,24 @@ def choose(
         samples.noise(rows, heads, width), samples.noise(rows, heads), cache, paging, count
     )
     return [chosen.sort().values]
+
+
+def attend_chosen(
+    kernels: Kernels, samples: Samples, count: int = 140, width: int = 512, is_fp8: bool = False
+) -> Results:
+    """A row chooses entries in no order. The second has fewer than `count`, and the last none."""
+    paging = samples.paging([(1, 150), (1, 3), (1, 0)], 8)
+    cache, chosen = samples.cache(paging, (1, 1, 8, width), is_fp8), samples.exact(3, 150).topk(count).indices
+    chosen = chosen.masked_fill(chosen > paging.positions[:, None], -1)
+    return kernels.attend_chosen(samples.noise(3, 4, width), cache, paging, 2 * width**-0.5, chosen)
+
+
+def merge(kernels: Kernels, samples: Samples, count: int = 2, width: int = 64) -> Results:
+    """The first row sees nothing in any part."""
+    values, weights = samples.exact(count, 2, 3, width), 2 * samples.exact(count, 2, 3)
+    values[:, 0], weights[:, 0] = 0, -torch.inf
+    parts = list(map(Attended, values, weights))
+    return [kernels.merge(parts, sinks, samples.dtype) for sinks in (None, samples.exact(3))]
 
 
 def delta_steps(kernels: Kernels, samples: Samples, width: int = 64) -> Results:
