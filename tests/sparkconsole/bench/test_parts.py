@@ -132,7 +132,13 @@ def test_sensors_are_summed_over_machines_within_the_spans_and_unknown_is_not_ze
         (
             at,
             Sample(
-                at=0, engine=EngineSample(kv_used_tokens=used, kv_capacity_tokens=1000, tokens_per_step=step)
+                at=0,
+                engine=EngineSample(
+                    kv_used_tokens=used,
+                    kv_capacity_tokens=1000,
+                    tokens_per_step=step,
+                    acceptance_by_position=step and [step / 4, step / 8],
+                ),
             ),
         )
         for at, used, step in [(0, 900, 9), (1, 100, 2), (2, 250, 4), (3, 0, None)]
@@ -153,6 +159,8 @@ def test_sensors_are_summed_over_machines_within_the_spans_and_unknown_is_not_ze
         "peak_kv_percent": 25,
         "tokens_per_step": 3,
         "slowest_gpu_clock_mhz": 799,
+        "accepted_at_1_percent": 75,
+        "accepted_at_2_percent": 37.5,
     }
     assert set(meter.during([(1.3, 1.9)], 90).values()) == {None}
     meter.take([], {"c": track(0, [None] * 5)})

@@ -126,3 +126,15 @@ def test_the_plan_says_from_when_kimi_k3s_draft_pays():
     plain = make_plan(choose_to_start("kimi-k3-16x-gb10", ["speculation="]), asks_the_hub=False)
     at_break_even = expect(1, 1000, usual.break_even_tokens_per_step)
     assert at_break_even.tokens_per_s == pytest.approx(plain.forecast.decode.tokens_per_s, rel=0.05)
+
+
+def test_the_built_in_engine_is_never_expected_to_lose_by_its_draft():
+    def expectation(*overrides):
+        choice = choose_to_start("gpt-oss-120b-builtin", list(overrides))
+        return expectation_of(make_plan(choice, asks_the_hub=False).forecast.setup)
+
+    plain, adaptive = expectation(), expectation("speculation.method=draft")
+    fixed = expectation("speculation.method=draft", "speculation.options.adaptive=false")
+    for load in ((16, 1000, None), (1, 1000, 1)):
+        assert fixed(*load).tokens_per_s < plain(*load).tokens_per_s <= adaptive(*load).tokens_per_s
+    assert adaptive(1, 1000, 1).drafts_only_if_it_pays and not fixed(1, 1000, 1).drafts_only_if_it_pays
