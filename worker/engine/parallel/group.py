@@ -90,6 +90,7 @@ class HostGroup(TensorGroup):
         self._index = index
         self._size = size
         self._socket = socket
+        self._has_heard = False
 
     @staticmethod
     def identity(index: int) -> bytes:
@@ -101,6 +102,8 @@ class HostGroup(TensorGroup):
             with _peers_alive():
                 dist.all_reduce(total)
             return total.to(x)
+        if self._size == 2:
+            return x + from_frame(self._trade(to_frame(x)), x.dtype, x.shape).to(x.device)
         if self._index > 0:
             self._socket.send(to_frame(x))
             return from_frame(self._socket.recv(), x.dtype, x.shape).to(x.device)
@@ -134,6 +137,20 @@ class HostGroup(TensorGroup):
         for index in range(1, self._size):
             self._socket.send_multipart([self.identity(index), to_frame(received[index])])
         return received[0].to(parts.device)
+
+    def _trade(self, own: memoryview) -> bytes:
+        """Two ranks send at once, so a sum waits for one trip and not for two."""
+        if self._index > 0:
+            self._socket.send(own)
+            return self._socket.recv()
+        # A ROUTER drops what it sends to a rank that has yet to connect.
+        if self._has_heard:
+            self._answer(own)
+        [theirs] = self._collect()
+        if not self._has_heard:
+            self._answer(own)
+            self._has_heard = True
+        return theirs
 
     def _collect(self) -> list[bytes]:
         frames = {}
