@@ -1,6 +1,7 @@
-"""The native kernels in builds that this process cannot load: for Arm, and with the address sanitizer."""
+"""The native kernels in builds that this process does not load: for other CPUs, by Clang, and sanitized."""
 
 import os
+import platform
 import shutil
 import subprocess
 import sys
@@ -17,10 +18,10 @@ HERE = Path(__file__).parent
 UNCHECKED_LEAKS = {"ASAN_OPTIONS": "detect_leaks=0"}
 
 
-def results(folder, compiler, flags, runner=()):
+def results(folder, compiler, flags, runner=(), threading="-fopenmp"):
     """The name of its instructions, and each kernel's output."""
     program, source = folder / "run_kernels", HERE / "run_kernels.c"
-    command = [compiler, *build.FLAGS, *flags, "-fopenmp", f"-I{build.SOURCE.parent}", source]
+    command = [compiler, *build.FLAGS, *flags, threading, f"-I{build.SOURCE.parent}", source]
     subprocess.run([*command, "-o", program, "-lm"], check=True)
     output = subprocess.check_output([*runner, program], text=True, env=os.environ | UNCHECKED_LEAKS)
     name, *lines = output.splitlines()
@@ -32,6 +33,11 @@ def of_this_cpu(tmp_path_factory):
     return results(tmp_path_factory.mktemp("kernels"), "cc", [*build.THIS_CPU, "-fsanitize=address"])[1]
 
 
+def assert_alike(outputs, expected):
+    for index, (theirs, ours) in enumerate(zip(outputs, expected, strict=True)):
+        assert (theirs - ours).norm() < 0.025 * ours.norm(), index
+
+
 @pytest.mark.parametrize(("name", "architecture"), [("NEON dot", "armv8.2-a+dotprod"), ("NEON", "armv8-a")])
 def test_neon_agrees_with_this_cpu(tmp_path, of_this_cpu, name, architecture):
     if not (shutil.which("aarch64-linux-gnu-gcc") and shutil.which("qemu-aarch64")):
@@ -40,8 +46,20 @@ def test_neon_agrees_with_this_cpu(tmp_path, of_this_cpu, name, architecture):
         tmp_path, "aarch64-linux-gnu-gcc", ["-static", f"-march={architecture}"], ["qemu-aarch64"]
     )
     assert own_name == name
-    for index, (theirs, ours) in enumerate(zip(emulated, of_this_cpu, strict=True)):
-        assert (theirs - ours).norm() < 0.025 * ours.norm(), index
+    assert_alike(emulated, of_this_cpu)
+
+
+@pytest.mark.skipif(not shutil.which("clang"), reason="needs clang")
+def test_clang_agrees_with_the_default_compiler(tmp_path, of_this_cpu):
+    """Without threads, since Clang's OpenMP is a package of its own."""
+    _, outputs = results(tmp_path, "clang", build.THIS_CPU, threading="-fopenmp-simd")
+    assert_alike(outputs, of_this_cpu)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="compiles for x86-64")
+def test_avx2_with_vnni_compiles_to_its_instruction():
+    command = ["cc", *build.FLAGS, "-mavx2", "-mfma", "-mf16c", "-mavxvnni", "-fopenmp", "-S", "-o-"]
+    assert "{vex} vpdpbusd" in subprocess.check_output([*command, build.SOURCE], text=True)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="preloads the sanitizer")

@@ -40,6 +40,9 @@ if platform.machine() == "x86_64" and torch.cpu._is_avx512_supported():
     PLAIN_AVX512 = ["-march=skylake-avx512", "-mprefer-vector-width=512"]
     STAND_INS = str(Path(__file__).with_name("missing_instructions.h"))
     TARGETS |= {"AVX-512": PLAIN_AVX512, "emulated VNNI and BF16": [*PLAIN_AVX512, "-include", STAND_INS]}
+if "avx512_vnni" in build.cpu_features():
+    AVX_VNNI = ["-mavx512vl", "-mavx512vnni", "-include", str(Path(__file__).with_name("avx_vnni.h"))]
+    TARGETS["AVX2 VNNI"] = [*TARGETS["AVX2"], *AVX_VNNI]
 if os.environ.get("SANITIZED_KERNELS"):
     TARGETS = {name: [*flags, "-fsanitize=address"] for name, flags in TARGETS.items()}
 # Two nodes that both have every CPU, so that weights are split but this process stays free to move.
@@ -157,6 +160,24 @@ def test_linear_and_embed(native, kind):
         assert_rounded(native.embed(ids, packed, torch.bfloat16), values[ids], error=1e-5)
 
 
+@pytest.mark.parametrize("token", [-1, 9, 2**40])
+def test_a_token_outside_the_embedding_is_refused(native, token):
+    with pytest.raises(IndexError, match=f"token {token} is outside"):
+        native.embed(torch.tensor([8, token]), native.pack([matrix(PLAIN, 9, 32)]), torch.bfloat16)
+
+
+@pytest.mark.parametrize(("kind", "stays_fused"), [(PLAIN, False), ("Q4_0", True)])
+def test_a_matrix_unit_takes_only_prompts_that_meet_plain_weights(kind, stays_fused):
+    parts, gain = [matrix(kind, 128, 64), matrix(kind, 64, 64)], noise(64)
+    x, outs = noise(200, 64), []
+    for has_matrix_unit in (False, True):
+        kernels = NativeKernels(build.build_library(), has_matrix_unit)
+        mlp = Mlp(kernels.pack(parts[:1]), kernels.pack(parts[1:]), Activation())
+        outs.append(kernels.run(Chain((FeedBlock(gain, 0.1, mlp),)), x, x.clone(), None))
+    # Kernel by kernel, what passes between them is rounded to bfloat16.
+    assert torch.equal(*outs) == stays_fused
+
+
 def test_every_count_of_rows_gives_each_row_the_same_result(native):
     for kind in (PLAIN, FP8, "Q4_0"):
         x, packed = noise(26, 75), native.pack([matrix(kind, 37, 75)])
@@ -264,6 +285,14 @@ def test_attend_partly(native, sides, heads, kv_heads, dim, window, spacing, dty
             each.attend_partly(queries, cache, paging, 0.2, window) for each in (native, REFERENCE)
         )
         torch.testing.assert_close(ours, exact, rtol=1e-4, atol=1e-4)
+
+
+def test_a_block_whose_rows_all_see_its_end(native):
+    paging, queries = paging_of((7, 1, 8), (300, 9, 60)), noise(16, 9, 64)
+    ends = torch.tensor([span.context_len - 1 for span in paging.spans])
+    paging, cache = replace(paging, positions=ends[paging.owners]), cache_for(paging, 2, 3, 16, 64)
+    ours, exact = (each.attend_partly(queries, cache, paging, 0.2) for each in (native, REFERENCE))
+    torch.testing.assert_close(ours, exact, rtol=1e-4, atol=1e-4)
 
 
 def test_every_bfloat16_is_cached_as_the_same_fp8_and_read_back(native):

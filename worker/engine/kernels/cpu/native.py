@@ -4,7 +4,7 @@ For a quantised matrix other than FP8, inputs are rounded to 8 bits, so that the
 """
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from ctypes import Array, c_void_p
 from pathlib import Path
 
@@ -17,7 +17,16 @@ from worker.engine.kernels.cpu import arguments, numa, structs
 from worker.engine.kernels.cpu.arguments import address, panels
 from worker.engine.kernels.cpu.build import cpu_features
 from worker.engine.kernels.cpu.panels import Packer
-from worker.engine.kernels.operands import Activation, Chain, Experts, Gate, Inlet, Packed, Surroundings
+from worker.engine.kernels.operands import (
+    Activation,
+    AttentionBlock,
+    Chain,
+    Experts,
+    Gate,
+    Inlet,
+    Packed,
+    Surroundings,
+)
 from worker.engine.kernels.partial import Attended
 from worker.engine.kernels.reference import Kernels
 from worker.engine.weights.matrix import Matrix
@@ -55,6 +64,8 @@ class NativeKernels(Kernels):
 
     def embed(self, token_ids: Tensor, packed: Packed, dtype: torch.dtype) -> Tensor:
         weights = panels(packed).weights
+        if strays := [token for token in token_ids.tolist() if not 0 <= token < weights.outputs]:
+            raise IndexError(f"token {strays[0]} is outside an embedding of {weights.outputs} rows")
         out = torch.empty(len(token_ids), weights.inputs, dtype=dtype)
         self._library.embed(address(out), address(token_ids, torch.int64), len(token_ids), weights)
         return out
@@ -145,7 +156,7 @@ class NativeKernels(Kernels):
         return self._multiply(x, residual, norm, head.packed, head.bias, torch.float32)
 
     def run(self, chain: Chain, x: Tensor, residual: Tensor, around: Surroundings | None) -> Tensor:
-        if self._is_for_torch(x):
+        if self._is_for_torch(x) and any(panels(each).is_plain for each in _dense_matrices(chain)):
             return super().run(chain, x, residual, around)
         if (blocks := self._chains.get(chain)) is None:
             blocks = self._chains[chain] = arguments.blocks(chain)
@@ -188,3 +199,11 @@ class NativeKernels(Kernels):
         tensors = (out.data_ptr(), dtype.itemsize, address(x), address(residual))
         self._library.linear(self._workspace, *tensors, rows, norm, weights, address(bias))
         return out
+
+
+def _dense_matrices(chain: Chain) -> Iterator[Packed]:
+    for block in chain.blocks:
+        if isinstance(block, AttentionBlock):
+            yield from (block.qkv.packed, block.output)
+        elif block.dense:
+            yield from (block.dense.gate_and_up, block.dense.down)
