@@ -1,15 +1,16 @@
-// Prints the bytes a second that OpenMP's threads can read, with the best of several ways to read them.
+// Prints the bytes a second that OpenMP's threads keep reading, in the best of several ways.
 #include <omp.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
 
-enum { BYTES = 1 << 30, AHEAD = 2048 };
+enum { BYTES = 1 << 30, AHEAD = 4096, PASSES = 4 };
 typedef long line __attribute__((vector_size(64)));
 
 volatile long sink;
 
-static double speed(const char *memory, long streams, int prefetches) {
+// `prefetches` is 0 for none, or the level of cache to fetch into.
+static double seconds(const char *memory, long streams, int prefetches) {
     double started = omp_get_wtime();
 #pragma omp parallel
     {
@@ -19,12 +20,13 @@ static double speed(const char *memory, long streams, int prefetches) {
         line sum = {0};
         for (long at = 0; at < length; at += 64)
             for (long stream = 0; stream < streams; stream++) {
-                if (prefetches) __builtin_prefetch(own + stream * length + at + AHEAD);
+                if (prefetches == 1) __builtin_prefetch(own + stream * length + at + AHEAD / 2);
+                if (prefetches == 2) __builtin_prefetch(own + stream * length + at + AHEAD, 0, 2);
                 sum += *(const line *)(own + stream * length + at);
             }
         sink = sum[0];
     }
-    return BYTES / (omp_get_wtime() - started);
+    return omp_get_wtime() - started;
 }
 
 int main(void) {
@@ -33,11 +35,13 @@ int main(void) {
     madvise(memory, BYTES, MADV_HUGEPAGE);
 #endif
     memset(memory, 1, BYTES);
-    double best = 0;
-    for (long streams = 1; streams <= 8; streams *= 2)
-        for (int prefetches = 0; prefetches < 2; prefetches++) {
-            double own = speed(memory, streams, prefetches);
-            best = own > best ? own : best;
-        }
-    printf("%.0f\n", best);
+    // The ways take turns, since on a shared machine the speed changes from moment to moment.
+    double totals[4][3] = {0}, best = 0;
+    for (int pass = 1; pass <= PASSES; pass++)
+        for (int doublings = 0; doublings < 4; doublings++)
+            for (int prefetches = 0; prefetches < 3; prefetches++) {
+                double total = totals[doublings][prefetches] += seconds(memory, 1 << doublings, prefetches);
+                if (pass == PASSES && 1 / total > best) best = 1 / total;
+            }
+    printf("%.0f\n", best * BYTES * PASSES);
 }

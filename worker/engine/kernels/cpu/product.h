@@ -1,6 +1,6 @@
 // Rows times the transpose of a matrix, for one row or thousands. Sums are in float32.
 
-enum { TILE_PANELS = 2, PREFETCH_AHEAD = 2048 };
+enum { TILE_PANELS = 2, AHEAD_INTO_L2 = 4096, AHEAD_INTO_L1 = 512 };
 
 // The panels that are multiplied together. They have the format and the columns of the first part.
 typedef struct {
@@ -18,8 +18,12 @@ INLINE int64_t outputs_of(const Tile *tile, int p) {
     return least(LANES, tile->parts[p]->rows - tile->numbers[p] * LANES);
 }
 
+// In two stages, since L2 can wait for more lines at once than L1.
 INLINE void prefetch(const uint8_t *place, const int size) {
-    UNROLLED for (int at = 0; at < size; at += 64) __builtin_prefetch(place + PREFETCH_AHEAD + at);
+    UNROLLED for (int at = 0; at < size; at += 64) {
+        __builtin_prefetch(place + AHEAD_INTO_L2 + at, 0, 2);
+        __builtin_prefetch(place + AHEAD_INTO_L1 + at);
+    }
 }
 
 // Formats of codes: a block is unpacked into registers once, and every row of the strip passes it.
