@@ -64,22 +64,30 @@ static int pairs_up(const Feed *feed) {
            both->parts[0].block_columns == both->parts[1].block_columns;
 }
 
+// A panel of gates, counted through all groups, with the panel of their partners.
+INLINE Product gates_of(const Inputs *inputs, int64_t index, int64_t panels) {
+    const Weights *both = inputs->weights;
+    int64_t turn = quotient(index, panels), panel = index - turn * panels;
+    Tile tile = {{both->parts, both->parts + both->count - 1}, {panel, panel + (both->count == 1 ? panels : 0)}};
+    return (Product){tile, inputs->grouping->groups + turn, inputs->prepared};
+}
+
 // Gates and their partners never leave the first-level cache.
 static void activate_by_block(Team *team, const Inputs *inner, const Inputs *inputs, const Feed *feed) {
-    const Weights *both = feed->gate_and_up;
-    int64_t blocks = feed->down->inputs / BLOCK, skipped = both->count == 1 ? feed->down->inputs / LANES : 0;
+    enum { EACH = BLOCK / LANES };
+    int64_t panels = feed->down->inputs / LANES, count = inputs->grouping->count * panels / EACH;
+    if (count) fetch_while_waiting(team, gates_of(inputs, first_task(team, team->index, count) * EACH, panels));
     meet(team);
-    FOR_TASKS(tasks, team, inputs->grouping->count * blocks) {
-        int64_t turn = quotient(tasks.current, blocks), block = tasks.current - turn * blocks;
-        const Group *group = inputs->grouping->groups + turn;
+    FOR_TASKS(tasks, team, count) {
         _Alignas(64) Sums sums[MOST_GROUP_ROWS];
-        _Alignas(64) floats results[MOST_GROUP_ROWS][BLOCK / LANES];
-        for (int64_t i = 0, panel = block * BLOCK / LANES; i < BLOCK / LANES; i++, panel++) {
-            Tile tile = {{both->parts, both->parts + both->count - 1}, {panel, skipped + panel}};
-            multiply_tile(sums, &tile, group, inputs->prepared, feed->gate_and_up_bias, both->outputs);
-            for (int64_t r = 0; r < group->count; r++) results[r][i] = activated(sums[r][0], sums[r][1], feed);
+        _Alignas(64) floats results[MOST_GROUP_ROWS][EACH];
+        Product it;
+        for (int64_t i = 0; i < EACH; i++) {
+            it = gates_of(inputs, tasks.current * EACH + i, panels);
+            multiply_tile(sums, &it.tile, it.group, it.prepared, feed->gate_and_up_bias, inputs->weights->outputs);
+            for (int64_t r = 0; r < it.group->count; r++) results[r][i] = activated(sums[r][0], sums[r][1], feed);
         }
-        prepare_across(inner->prepared, feed->down->parts, group, block, (const float *)results);
+        prepare_across(inner->prepared, feed->down->parts, it.group, it.tile.numbers[0] / EACH, (const float *)results);
     }
 }
 

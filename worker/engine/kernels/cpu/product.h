@@ -201,28 +201,42 @@ INLINE Tile tile_of(const Part *part, int64_t index) {
     return (Tile){{part, part}, {index, least(index + tiles_of(part), pieces(part->rows, LANES) - 1)}};
 }
 
+typedef struct {
+    Tile tile;
+    const Group *group;
+    const uint8_t *prepared;
+} Product;
+
+// Part by part, so that the threads of a NUMA node get the parts that are placed there.
+INLINE Product product_of(const Inputs *inputs, int64_t task) {
+    const Grouping *grouping = inputs->grouping;
+    const uint8_t *prepared = inputs->prepared;
+    const Part *part = inputs->weights->parts;
+    for (; task >= tiles_of(part) * grouping->count; part++) {
+        task -= tiles_of(part) * grouping->count;
+        if (has_own_input(inputs->weights, part + 1 - inputs->weights->parts)) prepared += grouping->rows * input_size(part);
+    }
+    int64_t turn = quotient(task, tiles_of(part));
+    return (Product){tile_of(part, task - turn * tiles_of(part)), grouping->groups + turn, prepared};
+}
+
+// Memory would otherwise stand idle while one thread prepares a single row.
+INLINE void fetch_while_waiting(Team *team, Product first) {
+    for (int p = 0; p < TILE_PANELS; p++) team->coming[p] = panel_of(first.tile.parts[p], first.group->expert, first.tile.numbers[p]);
+}
+
 // Waits until every input is prepared, and returns once every output is there. `bias` is [experts, outputs].
 static void multiply(Team *team, float *out, const Inputs *inputs, const bf16 *bias) {
     const Weights *weights = inputs->weights;
-    const Grouping *grouping = inputs->grouping;
-    int64_t tiles = 0;
-    for (int64_t p = 0; p < weights->count; p++) tiles += tiles_of(weights->parts + p);
+    int64_t count = 0;
+    for (int64_t p = 0; p < weights->count; p++) count += tiles_of(weights->parts + p) * inputs->grouping->count;
+    if (count) fetch_while_waiting(team, product_of(inputs, first_task(team, team->index, count)));
     meet(team);
-    // Part by part, so that the threads of a NUMA node get the parts that are placed there.
-    FOR_TASKS(tasks, team, tiles * grouping->count) {
-        const uint8_t *prepared = inputs->prepared;
-        const Part *part = weights->parts;
-        int64_t task = tasks.current;
-        for (; task >= tiles_of(part) * grouping->count; part++) {
-            task -= tiles_of(part) * grouping->count;
-            if (has_own_input(weights, part + 1 - weights->parts)) prepared += grouping->rows * input_size(part);
-        }
-        int64_t turn = quotient(task, tiles_of(part));
-        const Group *group = grouping->groups + turn;
-        Tile tile = tile_of(part, task - turn * tiles_of(part));
+    FOR_TASKS(tasks, team, count) {
+        Product it = product_of(inputs, tasks.current);
         _Alignas(64) Sums sums[MOST_GROUP_ROWS];
-        multiply_tile(sums, &tile, group, prepared, bias, weights->outputs);
-        store_sums(out + group->first * weights->outputs, weights->outputs, sums, &tile, group->count);
+        multiply_tile(sums, &it.tile, it.group, it.prepared, bias, weights->outputs);
+        store_sums(out + it.group->first * weights->outputs, weights->outputs, sums, &it.tile, it.group->count);
     }
     meet(team);
 }

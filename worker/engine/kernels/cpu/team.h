@@ -1,7 +1,7 @@
 // The threads of one call. All run the same code, divide its loops among them and meet at barriers.
 // They are OpenMP's, so with GCC the library shares one pool with torch, and the two never fight over cores.
 
-enum { MOST_THREADS = 512, SPINS_BEFORE_YIELDING = 200, PRODUCTS_WORTH_THREADS = 1 << 15 };
+enum { MOST_THREADS = 512, SPINS_BEFORE_YIELDING = 200, PRODUCTS_WORTH_THREADS = 1 << 15, MOST_FETCHED_EARLY = 128 << 10 };
 
 // Memory that is kept from call to call, one piece for each purpose.
 typedef enum {
@@ -34,6 +34,7 @@ typedef struct {
     Member *me;
     int64_t index, size, phase;
     jmp_buf *escape;
+    const uint8_t *coming[2];  // weights that it will read after the next barrier, or NULL
 } Team;
 
 // This thread as a team of its own.
@@ -44,14 +45,20 @@ static void meet(Team *team) {
     if (team->size == 1) return;
     Workspace *shared = team->workspace;
     int64_t everyone = ++team->phase * team->size;
+    int64_t spins = 0, fetched = team->coming[0] ? 0 : MOST_FETCHED_EARLY;
     atomic_fetch_add(&shared->arrivals, 1);
-    for (int64_t spins = 0; atomic_load_explicit(&shared->arrivals, memory_order_acquire) < everyone; spins++) {
+    while (atomic_load_explicit(&shared->arrivals, memory_order_acquire) < everyone) {
         if (shared->has_failed) longjmp(*team->escape, 1);
-        if (spins < SPINS_BEFORE_YIELDING)
+        if (fetched < MOST_FETCHED_EARLY) {
+            UNROLLED for (int line = 0; line < 4; line++) __builtin_prefetch(team->coming[line % 2] + fetched + line / 2 * 64, 0, 2);
+            fetched += 128;
+        } else if (spins++ < SPINS_BEFORE_YIELDING) {
             pause_briefly();
-        else
+        } else {
             sched_yield();
+        }
     }
+    team->coming[0] = NULL;
     atomic_store_explicit(&team->me->taken[~team->phase & 1], 0, memory_order_relaxed);
 }
 
@@ -98,6 +105,8 @@ typedef struct {
     _Atomic int64_t *taken;
 } Tasks;
 
+INLINE int64_t first_task(const Team *team, int64_t owner, int64_t count) { return count * owner / team->size; }
+
 static int take_task(const Team *team, Tasks *tasks) {
     if (team->size == 1) return ++tasks->current < tasks->count;
     for (;;) {
@@ -108,8 +117,8 @@ static int take_task(const Team *team, Tasks *tasks) {
         if (tasks->visited == team->size) return 0;
         int64_t owner = (team->index + tasks->visited++) % team->size;
         tasks->taken = &team->workspace->members[owner].taken[team->phase & 1];
-        tasks->first = tasks->count * owner / team->size;
-        tasks->end = tasks->count * (owner + 1) / team->size;
+        tasks->first = first_task(team, owner, tasks->count);
+        tasks->end = first_task(team, owner + 1, tasks->count);
     }
 }
 
