@@ -35,15 +35,42 @@ class Interpreter(Gpu):
         with self._turn, ExitStack() as stack, np.errstate(all="ignore"):
             stack.enter_context(patch.object(triton.JITFunction, "__call__", _call_interpreted))
             stack.enter_context(patch.multiple(InterpreterBuilder, **_BFLOAT16_AS_ON_A_GPU))
+            stack.enter_context(patch.multiple(InterpreterBuilder, **_confined_to(arguments)))
+            stack.enter_context(patch.object(interpreter.interpreter_builder, "options", _QUICK))
             stack.callback(interpreter._patch_lang(tl.sum.fn).restore)
             _interpreted(kernel.fn)[grid](*arguments, **constants)
 
 
 _interpreted = cache(InterpretedFunction)
+# It would work out every overflow, and then report none.
+_QUICK = interpreter.InterpreterOptions(sanitize_overflow=False)
 
 
 def _call_interpreted(function, *arguments, **keywords):
     return _interpreted(function.fn).rewrite()(*arguments, **keywords)
+
+
+def _confined_to(arguments):
+    """A stray or misaligned address can end a process on a GPU, where the interpreter would just use it."""
+    storages = [each.untyped_storage() for each in arguments if isinstance(each, torch.Tensor)]
+    extents = [(each.data_ptr(), each.data_ptr() + each.nbytes()) for each in storages]
+
+    def check(pointers, mask):
+        used, size = pointers.data[mask.data], pointers.get_element_ty().primitive_bitwidth // 8
+        if used.size:
+            first, last = used.min(), used.max() + size
+            assert any(start <= first and last <= end for start, end in extents), "outside every tensor"
+            assert not (used % size).any(), "misaligned"
+
+    def load(builder, pointers, mask, *rest, load=InterpreterBuilder.create_masked_load):
+        check(pointers, mask)
+        return load(builder, pointers, mask, *rest)
+
+    def store(builder, pointers, values, mask, *rest, store=InterpreterBuilder.create_masked_store):
+        check(pointers, mask)
+        return store(builder, pointers, values, mask, *rest)
+
+    return {"create_masked_load": load, "create_masked_store": store}
 
 
 def _widened(handle):
@@ -63,8 +90,13 @@ def _dot(builder, left, right, *rest, dot=InterpreterBuilder.create_dot):
     return dot(builder, _widened(left), _widened(right), *rest)
 
 
+def _multiply(builder, left, right):
+    product = builder.binary_op(_widened(left), _widened(right), np.multiply)
+    return _cast(builder, product, tl.bfloat16) if left.dtype.scalar == tl.bfloat16 else product
+
+
 # The interpreter truncates to bfloat16 where a GPU rounds, and multiplies its bits as if they were integers.
-_BFLOAT16_AS_ON_A_GPU = {"cast_impl": _cast, "create_dot": _dot}
+_BFLOAT16_AS_ON_A_GPU = {"cast_impl": _cast, "create_dot": _dot, "create_fmul": _multiply}
 
 
 class Recorder(Gpu):
@@ -72,7 +104,7 @@ class Recorder(Gpu):
 
     def __init__(self, capability, processors=GB10_PROCESSORS):
         super().__init__(processors)
-        self._target = GPUTarget("cuda", capability, 32)
+        self.capability, self._target = capability, GPUTarget("cuda", capability, 32)
         self._backend, self.variants = make_backend(self._target), {}
         self._binder = cache(
             lambda it: create_function_from_signature(it.signature, it.params, self._backend)
@@ -83,6 +115,10 @@ class Recorder(Gpu):
         bound, specialization, options = self._binder(kernel)(*arguments, **constants)
         options, *source = kernel._pack_args(self._backend, constants, bound, specialization, options)
         self.variants.setdefault((kernel.__name__, repr(specialization), options), ASTSource(kernel, *source))
+
+    def constants(self, variant):
+        source = self.variants[variant]
+        return {source.fn.arg_names[index]: value for (index,), value in source.constants.items()}
 
     def compile(self, variant):
         return triton.compile(self.variants[variant], self._target, variant[2].__dict__)

@@ -16,6 +16,7 @@ from worker.engine.kernels.partial import Attended
 
 LEAST_SPLIT_ENTRIES = 64
 WIDEST_PADDED = 128
+LONGEST_SIDE = 64
 NO_WINDOW = 2**30
 
 
@@ -78,9 +79,7 @@ def _attend_run(
     # A latent's 576 columns are 512 and 64, since padding them to 1,024 would not fit in shared memory.
     main = covering(width, LEAST_TILE) if width <= WIDEST_PADDED else covering(width + 1) // 2
     row_bytes = main * queries.itemsize
-    height = (
-        LEAST_TILE if run.rows_each * group <= LEAST_TILE else min(64, max(LEAST_TILE, 2**14 // row_bytes))
-    )
+    height, entries = _tile_sides(run.rows_each * group, row_bytes, sides)
     num_tiles = len(queries) // run.rows_each * tiles(run.rows_each * group, height)
     longest = min(run.most_entries, run.window + run.rows_each)
     splits = max(
@@ -110,12 +109,23 @@ def _attend_run(
         MAIN=main,
         TAIL=covering(width - main, LEAST_TILE) if width > main else 0,
         QUERIES=height,
-        ENTRIES=min(64, max(LEAST_TILE, 2**15 // (sides * row_bytes))),
+        ENTRIES=entries,
         num_warps=8 if main > WIDEST_PADDED else 4,
         num_stages=2 if row_bytes <= 1024 else 1,
     )
     if splits > 1:
         merge_into(gpu, out.values, out.weight, parts)
+
+
+def _tile_sides(num_queries: int, row_bytes: int, sides: int) -> tuple[int, int]:
+    """Queries, whose sums must fit in registers, and entries, which must fit in shared memory twice."""
+
+    def fitting(num_bytes: int) -> int:
+        return min(max(LEAST_TILE, num_bytes // row_bytes), LONGEST_SIDE)
+
+    if num_queries <= LEAST_TILE or (height := fitting(16 * 1024)) == LEAST_TILE:
+        return LEAST_TILE, fitting(32 * 1024 // sides)
+    return height, fitting(8 * 1024)
 
 
 @triton.jit(

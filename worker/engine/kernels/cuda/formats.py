@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from worker.engine.kernels.cuda.gguf import gguf_tile
-from worker.engine.kernels.cuda.numbers import from_e2m1, from_e4m3, from_e8m0
+from worker.engine.kernels.cuda.numbers import from_e2m1_pairs, from_e4m3, from_e8m0, from_int4_pairs
 from worker.engine.weights.matrix import Matrix
 
 
@@ -71,15 +71,15 @@ def weight_tile(
             values = from_e4m3(_codes(rows, start, row_length, INPUTS))
         elif FORMAT == "Q8_0":
             values = _codes(rows, start, row_length, INPUTS).to(tl.int8, bitcast=True).to(tl.float32)
+        elif FORMAT == "Q4_0":
+            values = from_int4_pairs(_codes(rows, start // 2, row_length, INPUTS // 2))
         else:
-            pairs = _codes(rows, start // 2, row_length, INPUTS // 2)
-            codes = tl.interleave(pairs & 15, pairs >> 4)
-            if FORMAT == "MXFP4":
-                values, scales = from_e2m1(codes), from_e8m0(scales)
-            else:
-                values = codes.to(tl.float32) - 8
+            values, scales = (
+                from_e2m1_pairs(_codes(rows, start // 2, row_length, INPUTS // 2)),
+                from_e8m0(scales),
+            )
         groups = tl.reshape(values, (rows.shape[0], scales.shape[1], INPUTS // scales.shape[1]))
-        weights = tl.reshape(groups * scales.to(tl.float32)[:, :, None], (rows.shape[0], INPUTS))
+        weights = tl.reshape(groups * scales.to(values.dtype)[:, :, None], (rows.shape[0], INPUTS))
     return weights
 
 

@@ -6,21 +6,31 @@ import triton.language as tl
 
 @triton.jit
 def from_e4m3(codes: tl.tensor) -> tl.tensor:
-    """Its bits are those of a float16 that is 2 ** 8 times smaller, subnormals included."""
-    bits = codes.to(tl.uint16)
-    return ((bits & 0x80) << 8 | (bits & 0x7F) << 7).to(tl.float16, bitcast=True).to(tl.float32) * 256.0
+    """Its bits are those of a float32 that is 2 ** 120 times smaller, subnormals included."""
+    signed = codes.to(tl.int8, bitcast=True).to(tl.int32)
+    return (signed << 20 & ~0x78000000).to(tl.float32, bitcast=True) * 2.0**120
 
 
 @triton.jit
-def from_e2m1(codes: tl.tensor) -> tl.tensor:
-    """Likewise, by 2 ** 14."""
-    bits = codes.to(tl.uint16)
-    return ((bits & 8) << 12 | (bits & 7) << 9).to(tl.float16, bitcast=True).to(tl.float32) * 16384.0
+def from_e2m1_pairs(pairs: tl.tensor) -> tl.tensor:
+    """Likewise into bfloat16, by 2 ** 126. Both of a byte's codes move at once, as the halves of a word."""
+    codes = pairs.to(tl.uint32) * (1 + 2**12) & 0x000F000F
+    halves = codes * (2**6 + 2**12) & 0x81C081C0
+    bits = tl.interleave(halves.to(tl.uint16), (halves >> 16).to(tl.uint16))
+    return bits.to(tl.bfloat16, bitcast=True) * from_e8m0(tl.full((), 127 + 126, tl.uint8))
 
 
 @triton.jit
 def from_e8m0(codes: tl.tensor) -> tl.tensor:
-    return (codes.to(tl.int32) << 23).to(tl.float32, bitcast=True)
+    return (codes.to(tl.uint16) << 7).to(tl.bfloat16, bitcast=True)
+
+
+@triton.jit
+def from_int4_pairs(pairs: tl.tensor) -> tl.tensor:
+    """Offset by 8. As the last bits of 2 ** 23 a code is a float already, and converting one is slow."""
+    words = pairs.to(tl.int32)
+    bits = tl.interleave(words & 15, words >> 4) | 0x4B000000
+    return bits.to(tl.float32, bitcast=True) - (2.0**23 + 8)
 
 
 @triton.jit

@@ -81,7 +81,7 @@ def _launch(
         ROWS=height,
         OUTPUTS=outputs,
         INPUTS=inputs,
-        num_warps=8 if outputs > 64 else 4,
+        num_warps=outputs // LEAST_TILE,  # With more, several would decode the same weights.
         num_stages=3,
     )
 
