@@ -23,7 +23,7 @@ def pytest_configure(config):
     config.add_cleanup(lambda: shutil.rmtree(scratch, ignore_errors=True))
     for kind in ("CONFIG", "STATE", "CACHE"):
         os.environ[f"XDG_{kind}_HOME"] = f"{scratch}/{kind.lower()}"
-    os.environ["TRITON_HOME"] = scratch
+    os.environ["TRITON_CACHE_DIR"] = f"{scratch}/triton"
 
 
 @pytest.fixture(scope="session")

@@ -232,7 +232,8 @@ LISTERS = {
 }  # fmt: skip
 
 
-def published_tensors(config):
+def published_tensors(config, layers=None):
     listing = Listing(config)
+    listing.layers = layers or listing.layers
     LISTERS[config["model_type"]](listing, listing.config)
     return dict(listing)

@@ -1,59 +1,24 @@
 """Ranks of the large models, built on tensors that have a shape and no memory."""
 
-import json
 import math
 from collections import defaultdict
 
 import pytest
 import torch
 
-from sparkconsole.plan.model.finding import known_models
-from tests.support.families import KIMI_K3, TINY
+from tests.support.families import KIMI_K3
 from tests.support.plans import forecast_of
 from tests.support.published import published_tensors
+from tests.support.real_shapes import GPT_OSS, K3, R1, TINY_K3, V4, directory_of, read_nothing, real_config
 from worker.engine.kernels import Kernels
 from worker.engine.layers.context import Device, LayerContext
 from worker.engine.models import FAMILIES
 from worker.engine.parallel.group import TensorGroup
 from worker.engine.weights.checkpoint import Checkpoint
 from worker.engine.weights.safetensors import safetensors_in
-from worker.engine.weights.stored import Stored
 from worker.spec.layout import Parallel
 from worker.spec.model import shape_of
 from worker.spec.sharding import shard_of
-
-K3, V4, GPT_OSS = "moonshotai/kimi-k3", "deepseek-ai/deepseek-v4-flash", "openai/gpt-oss-120b"
-R1 = "deepseek-ai/deepseek-r1"
-FP8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
-WIDTHS = {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
-TINY_K3 = json.loads((KIMI_K3 / "config.json").read_text())
-
-
-def real_config(model):
-    """The planner's sizes, with the other keys from the family's tiny config."""
-    sizes = known_models()[model]
-    if model == GPT_OSS:
-        return (
-            TINY["gpt_oss"]
-            | sizes
-            | {"num_local_experts": 128, "layer_types": ["sliding_attention", "full_attention"] * 18}
-        )
-    if model == V4:
-        return TINY["deepseek_v4"] | sizes | FP8 | {"num_hash_layers": 3, "qk_rope_head_dim": 64}
-    if model == R1:
-        return TINY["deepseek_v3"] | sizes | FP8 | WIDTHS
-    tiny, delta = TINY_K3["text_config"], sizes["linear_attn_config"]
-    recurrent = [at for at in range(1, sizes["num_hidden_layers"] + 1) if at not in delta["full_attn_layers"]]
-    rest = {"num_experts": 896, **WIDTHS}
-    rest["linear_attn_config"] = tiny["linear_attn_config"] | delta | {"kda_layers": recurrent}
-    return {"model_type": "kimi_k3", "text_config": tiny | sizes | rest}
-
-
-def directory_of(config):
-    return {
-        name: Stored(name, None, 0, torch.uint8 if dtype == torch.float8_e8m0fnu else dtype, shape)
-        for name, (dtype, shape) in published_tensors(config).items()
-    }
 
 
 def test_the_listing_of_k3_is_the_reference_checkpoints():
@@ -99,9 +64,7 @@ def test_every_rank_holds_what_the_plan_says_and_no_tensor_is_left_out(model, tp
 
     def read(stored, ranges):
         claims[stored.name, stored.shape].add(tuple(ranges))
-        return torch.empty(
-            [*map(len, ranges), *stored.shape[len(ranges) :]], dtype=stored.dtype, device="meta"
-        )
+        return read_nothing(stored, ranges)
 
     settings = [
         f"model={model}",

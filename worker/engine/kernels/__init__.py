@@ -1,5 +1,6 @@
 """The operations that a step spends its time in: one interface, a plain implementation and tuned ones."""
 
+import os
 from contextlib import suppress
 
 import torch
@@ -8,6 +9,7 @@ from worker.engine import report
 from worker.engine.kernels.cpu.build import BuildError, build_library
 from worker.engine.kernels.cpu.native import NativeKernels
 from worker.engine.kernels.reference import Kernels
+from worker.folders import cache_folder
 
 __all__ = ["Kernels", "fastest_kernels"]
 
@@ -29,12 +31,13 @@ def fastest_kernels(device: torch.device, dtype: torch.dtype) -> Kernels:
 
 def _gpu_kernels(device: torch.device, dtype: torch.dtype) -> Kernels:
     try:
-        from worker.engine.kernels.cuda.checked import CheckedKernels
+        from worker.engine.kernels.cuda.checked import checked_kernels
         from worker.engine.kernels.cuda.gpu import Gpu
     except ImportError as error:
         report.say(report.NOTICE, f"running on plain torch, which is slower: cannot load Triton: {error}")
         return Kernels()
-    return CheckedKernels(Gpu(torch.cuda.get_device_properties(device).multi_processor_count), device, dtype)
+    os.environ.setdefault("TRITON_CACHE_DIR", str(cache_folder() / "triton"))
+    return checked_kernels(Gpu(torch.cuda.get_device_properties(device).multi_processor_count), device, dtype)
 
 
 def _native_kernels() -> NativeKernels:

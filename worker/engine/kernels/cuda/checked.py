@@ -1,9 +1,11 @@
 """Triton's kernels, each compared with the reference on the actual device before it is trusted."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
+import triton
+import triton.language as tl
 from torch import Tensor
 
 from worker.engine import report
@@ -11,7 +13,7 @@ from worker.engine.kernels.cuda import trials
 from worker.engine.kernels.cuda.gpu import Gpu
 from worker.engine.kernels.cuda.kernels import TritonKernels
 from worker.engine.kernels.cuda.samples import Samples
-from worker.engine.kernels.cuda.trials import Trial
+from worker.engine.kernels.cuda.trials import Results, Trial
 from worker.engine.kernels.operands import Packed
 from worker.engine.kernels.reference import Kernels
 from worker.engine.weights.matrix import Matrix
@@ -43,6 +45,20 @@ NEEDED_FOR_CAPTURE = {"linear", "experts", "attend", "attend_partly", "choose"}
 TOLERANCES = {torch.bfloat16: 2e-2, torch.float32: 1e-4}
 
 
+def checked_kernels(gpu: Gpu, device: torch.device, dtype: torch.dtype) -> Kernels:
+    """If no kernel at all can be built, that is said once, and not for each."""
+    try:
+        gpu.launch(_touch, (1,), torch.empty(1, device=device))
+    except Exception as failure:
+        report.say(
+            report.NOTICE,
+            f"running on plain torch, which is slower: Triton failed with {_cause(failure)}. It needs a C "
+            "compiler, Python's headers (python3-dev), and on a GB10 the ptxas of Triton 3.6 or later",
+        )
+        return Kernels()
+    return CheckedKernels(gpu, device, dtype)
+
+
 class CheckedKernels(TritonKernels):
     """Products are tried when a format is first packed, so `is_capturable` is final only after loading."""
 
@@ -56,11 +72,16 @@ class CheckedKernels(TritonKernels):
 
     def pack(self, parts: Sequence[Matrix]) -> Packed:
         for part in parts:
-            method, trial = ("experts", trials.experts) if part.shape[2:] else ("linear", trials.linear)
-            if (method, part.format) not in self._tried and method not in self.replaced:
-                self._tried.add((method, part.format))
-                self._check(method, [partial(trial, format=part.format)])
+            # Also of a stack, since the reference's `experts` would call it.
+            self._check_once("linear", trials.linear, part.format)
+            if len(part.shape) > 2:
+                self._check_once("experts", trials.experts, part.format)
         return super().pack(parts)
+
+    def _check_once(self, method: str, trial: Callable[..., Results], format: str) -> None:
+        if (method, format) not in self._tried and method not in self.replaced:
+            self._tried.add((method, format))
+            self._check(method, [partial(trial, format=format)])
 
     def _check(self, method: str, own: Sequence[Trial]) -> None:
         if not (fault := next(filter(None, map(self._fault, own)), None)):
@@ -80,9 +101,19 @@ class CheckedKernels(TritonKernels):
             found = trial(self._candidate, self._samples())
             error = max(relative_error(*pair) for pair in zip(found, expected, strict=True))
         except Exception as failure:  # Triton, ptxas, the C compiler and the driver each raise their own.
-            cause = str(failure).strip().rpartition("\n")[2]
-            return f"failed with {type(failure).__name__}: {cause}"
+            return f"failed with {_cause(failure)}"
         return f"differs from the reference by {error:.2%}" if error > self._tolerance else None
+
+
+@triton.jit
+def _touch(at: tl.tensor) -> None:
+    tl.store(at, 0)
+
+
+def _cause(failure: Exception) -> str:
+    """Triton's errors run over many lines, and end with the cause unless they quote ptxas."""
+    lines = str(failure).strip().splitlines() or [""]
+    return f"{type(failure).__name__}: {next((it for it in lines if it.startswith('ptxas ')), lines[-1])}"
 
 
 def relative_error(found: Tensor, expected: Tensor) -> float:

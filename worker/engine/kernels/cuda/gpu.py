@@ -1,11 +1,12 @@
-"""The one place from which kernels are launched."""
+"""The one place from which kernels are launched.
+
+Every tile is sized for the 99 KB of shared memory that a program has on a GB10 or on Ada, whatever the GPU.
+"""
 
 from dataclasses import dataclass
 
 import triton
 
-# GB10 and Ada have 99 KB of shared memory for a program, which is the least of any target.
-SHARED_BYTES = 99 * 1024
 # Tensor cores take no shorter side.
 LEAST_TILE = 16
 

@@ -1,0 +1,62 @@
+"""The large models' configs and tensors, with a shape and no memory."""
+
+import json
+
+import torch
+
+from sparkconsole.plan.model.finding import known_models
+from tests.support.families import KIMI_K3, TINY
+from tests.support.published import published_tensors
+from worker.engine.weights.stored import Stored
+
+K3, V4, GPT_OSS = "moonshotai/kimi-k3", "deepseek-ai/deepseek-v4-flash", "openai/gpt-oss-120b"
+R1, SMALL_GPT_OSS, DENSE_8B = "deepseek-ai/deepseek-r1", "openai/gpt-oss-20b", "meta-llama/llama-3.1-8b"
+QWEN_MOE = "qwen/qwen3-30b-a3b-fp8"
+FP8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
+WIDTHS = {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
+UNKNOWN_TO_THE_PLANNER = {
+    DENSE_8B: {
+        "model_type": "llama", "vocab_size": 128_256, "hidden_size": 4096, "intermediate_size": 14_336,
+        "num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8,
+        "max_position_embeddings": 131_072, "rope_theta": 500_000.0,
+    },
+    QWEN_MOE: {
+        "model_type": "qwen3_moe", "vocab_size": 151_936, "hidden_size": 2048, "intermediate_size": 6144,
+        "num_hidden_layers": 48, "num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128,
+        "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True,
+        "mlp_only_layers": [], "max_position_embeddings": 40_960, **FP8,
+    },
+}  # fmt: skip
+TINY_K3 = json.loads((KIMI_K3 / "config.json").read_text())
+
+
+def real_config(model):
+    """The planner's sizes, with the other keys from the family's tiny config."""
+    if model in UNKNOWN_TO_THE_PLANNER:
+        return UNKNOWN_TO_THE_PLANNER[model]
+    sizes = known_models()[model]
+    if model in (GPT_OSS, SMALL_GPT_OSS):
+        kinds = ["sliding_attention", "full_attention"] * (sizes["num_hidden_layers"] // 2)
+        return (
+            TINY["gpt_oss"] | sizes | {"num_local_experts": sizes["n_routed_experts"], "layer_types": kinds}
+        )
+    if model == V4:
+        return TINY["deepseek_v4"] | sizes | FP8 | {"num_hash_layers": 3, "qk_rope_head_dim": 64}
+    if model == R1:
+        return TINY["deepseek_v3"] | sizes | FP8 | WIDTHS | {"n_group": 8, "topk_group": 4}
+    tiny, delta = TINY_K3["text_config"], sizes["linear_attn_config"]
+    recurrent = [at for at in range(1, sizes["num_hidden_layers"] + 1) if at not in delta["full_attn_layers"]]
+    rest = {"num_experts": 896, "num_experts_per_token": 16, **WIDTHS}
+    rest["linear_attn_config"] = tiny["linear_attn_config"] | delta | {"kda_layers": recurrent}
+    return {"model_type": "kimi_k3", "text_config": tiny | sizes | rest}
+
+
+def directory_of(config, layers=None):
+    return {
+        name: Stored(name, None, 0, torch.uint8 if dtype == torch.float8_e8m0fnu else dtype, shape)
+        for name, (dtype, shape) in published_tensors(config, layers).items()
+    }
+
+
+def read_nothing(stored, ranges):
+    return torch.empty([*map(len, ranges), *stored.shape[len(ranges) :]], dtype=stored.dtype, device="meta")

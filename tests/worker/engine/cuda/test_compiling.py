@@ -1,0 +1,155 @@
+"""Each launch of a real model's steps, built for real GPUs. The tensors have a shape and no memory."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import cache, partial
+from itertools import chain, product
+
+import pytest
+import torch
+
+from tests.support.gpus import Recorder
+from tests.support.ranks import Ranks
+from tests.support.real_shapes import (
+    DENSE_8B,
+    GPT_OSS,
+    K3,
+    QWEN_MOE,
+    R1,
+    SMALL_GPT_OSS,
+    V4,
+    directory_of,
+    read_nothing,
+    real_config,
+)
+from worker.engine.config import EngineConfig
+from worker.engine.kernels.cuda import trials
+from worker.engine.kernels.cuda.checked import TRIALS
+from worker.engine.kernels.cuda.kernels import TritonKernels
+from worker.engine.kernels.cuda.product import Groups, multiply
+from worker.engine.kernels.cuda.samples import GGUF_BLOCKS, Samples
+from worker.engine.layers.context import Device, LayerContext
+from worker.engine.messages import Sampled, Token
+from worker.engine.parallel.group import TensorGroup
+from worker.engine.stage import Stage
+from worker.engine.weights.checkpoint import Checkpoint
+from worker.spec.layout import Parallel
+from worker.spec.model import shape_of
+from worker.spec.sharding import shard_of
+
+META = torch.device("meta")
+# Every family has shown each kind of its layers by then.
+LAYERS = range(4)
+# For one program, by compute capability: Ada, Hopper and GB10.
+SHARED_BYTES = {89: 99 * 1024, 90: 227 * 1024, 121: 99 * 1024}
+LAYOUTS = {
+    "8B": (DENSE_8B, {}),
+    "gpt-oss-20b": (SMALL_GPT_OSS, {}),
+    "Qwen3 MoE": (QWEN_MOE, {}),
+    "R1 tp8 fp8": (R1, {"tp": 8, "ep": True, "has_fp8_cache": True}),
+    "V4 tp2": (V4, {"tp": 2}),
+    "K3 tp16 dcp4": (K3, {"tp": 16, "ep": True, "dcp": 4}),
+}
+MORE_LAYOUTS = {
+    "8B fp8": (DENSE_8B, {"has_fp8_cache": True}),
+    "gpt-oss-120b tp4 fp8": (GPT_OSS, {"tp": 4, "has_fp8_cache": True}),
+    "R1": (R1, {}),
+    "V4 tp8 fp8": (V4, {"tp": 8, "has_fp8_cache": True}),
+    "K3 tp16 fp8": (K3, {"tp": 16, "ep": True, "has_fp8_cache": True}),
+    "8B float32": (DENSE_8B, {"dtype": torch.float32}),
+    "gpt-oss-20b float32": (SMALL_GPT_OSS, {"dtype": torch.float32}),
+    "R1 tp8 float32": (R1, {"tp": 8, "ep": True, "dtype": torch.float32}),
+    "V4 tp8 float32": (V4, {"tp": 8, "dtype": torch.float32}),
+}
+
+
+def run_steps(gpu, model, dtype=torch.bfloat16, has_fp8_cache=False, **split):
+    """Of the last rank: a prompt in two chunks, one stream, a few rows as in verifying, and two streams."""
+    config, parallel = real_config(model), Parallel(**split)
+    shape = shape_of(config)
+    shard = replace(shard_of(shape, parallel, parallel.tp - 1), layers=LAYERS)
+    checkpoint = Checkpoint(None, directory_of(config, LAYERS), read=read_nothing)
+    device = Device(META, TritonKernels(gpu))
+    context = LayerContext(shape, shard, checkpoint, TensorGroup(), device, dtype, None, has_fp8_cache)
+    with ThreadPoolExecutor(1) as threads, torch.inference_mode():
+        settings = EngineConfig(model=model)
+        ranks = Ranks(settings, [[Stage(settings, 0, context)]], threads)
+        ranks.restart(step_tokens=512, context=1024)
+        for length, num_steps in ((600, 4), (8, 2)):
+            ranks.add([[length] * length], 9)
+            for _ in range(num_steps):
+                ranks.outputs(step := ranks.scheduler.next_step())
+                tokens = [[Token(id=0)] * chunk.num_logits for chunk in step.chunks]
+                ranks.scheduler.complete(Sampled(step_id=step.id, tokens=tokens))
+
+
+def recorded(capability, *layouts):
+    gpu = Recorder(capability)
+    for model, settings in layouts:
+        run_steps(gpu, model, **settings)
+    return gpu
+
+
+def assert_fit(gpu, variants):
+    needs = {variant: gpu.compile(variant).metadata.shared for variant in variants}
+    print(f"{len(needs)} variants, which need at most {max(needs.values())} bytes")
+    assert {it[0]: need for it, need in needs.items() if need > SHARED_BYTES[gpu.capability]} == {}
+
+
+def one_of_each(gpu, *constants):
+    """A variant for each kernel and value of these constants."""
+    return {(it[0], *map(gpu.constants(it).get, constants)): it for it in gpu.variants}.values()
+
+
+@cache
+def on_a_gb10():
+    return recorded(121, *LAYOUTS.values())
+
+
+def test_each_kernel_and_size_of_tile_fits_a_gb10():
+    assert_fit(on_a_gb10(), one_of_each(on_a_gb10(), "FORMAT", "OUTPUTS", "QUERIES", "MAIN", "TAIL"))
+
+
+@pytest.mark.parametrize(("capability", "layout"), [(89, "gpt-oss-20b"), (90, "Qwen3 MoE")])
+def test_a_models_kernels_compile_for_other_gpus(capability, layout):
+    gpu = recorded(capability, LAYOUTS[layout])
+    assert_fit(gpu, one_of_each(gpu, "FORMAT"))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("capability", SHARED_BYTES)
+@pytest.mark.parametrize("layout", LAYOUTS | MORE_LAYOUTS)
+def test_every_launch_compiles_and_fits(capability, layout):
+    gpu = recorded(capability, (LAYOUTS | MORE_LAYOUTS)[layout])
+    assert_fit(gpu, gpu.variants)
+
+
+@pytest.mark.parametrize(
+    ("capability", "format"),
+    [
+        pytest.param(
+            *case, marks=() if case in [(121, "Q4_0"), (90, "Q8_0"), (89, "Q6_K")] else pytest.mark.full
+        )
+        for case in product(SHARED_BYTES, GGUF_BLOCKS)
+    ],
+)
+def test_int8_int4_and_gguf_compile_at_real_widths(capability, format):
+    kernels = TritonKernels(gpu := Recorder(capability))
+    row = Samples(META, torch.bfloat16).matrix(format, 1, 4096)
+    square, stack = (
+        kernels.pack([row.apply(lambda data, shape=shape: data.expand(*shape, -1, -1))])
+        for shape in [(4096,), (8, 4096)]
+    )
+    for rows in (1, 512):
+        x = torch.empty(rows, 4096, dtype=torch.bfloat16, device=META)
+        kernels.linear(x, square)
+    chosen = torch.empty(4, dtype=torch.int64, device=META)
+    multiply(gpu, x[:1], stack, groups=Groups(chosen, 0, None))
+    assert_fit(gpu, gpu.variants)
+
+
+def test_the_start_up_check_launches_every_kernel_that_a_model_does():
+    kernels = TritonKernels(gpu := Recorder(121))
+    for trial in chain(*TRIALS.values(), [partial(trials.experts, format="MXFP4")]):
+        trial(kernels, Samples(torch.device("cpu"), torch.bfloat16))
+    assert {name for name, *_ in gpu.variants} == {name for name, *_ in on_a_gb10().variants}
