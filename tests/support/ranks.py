@@ -46,7 +46,7 @@ class Ranks:
         self.stages = [stage for column in columns for stage in column]
         self.contexts = [stage.context for stage in self.stages]
 
-    def restart(self, step_tokens=40, context=512, max_requests=4, **settings):
+    def restart(self, step_tokens=40, context=512, max_requests=4, capture=None, **settings):
         """Fresh caches, full of NaN, so that reading what was never written shows."""
         sizes = {"step_tokens": step_tokens, "prompt_tokens_beside_streams": step_tokens}
         config = self._config.model_copy(update=sizes | {"max_requests": max_requests} | settings)
@@ -56,8 +56,9 @@ class Ranks:
             for each in self.stages
         ]
         self.scheduler, allocate = new_scheduler(config, context, loaded)
+        self._in_flight = []
         for each in self.stages:
-            for pages in each.allocate(allocate):
+            for pages in each.allocate(allocate, capture):
                 pages.view(torch.uint8).fill_(255)
 
     def outputs(self, step):
@@ -94,12 +95,13 @@ class Ranks:
 
     @torch.inference_mode()
     def advance(self):
-        if step := self.scheduler.next_step():
+        self._in_flight.extend(iter(self.scheduler.next_step, None))
+        if step := self._in_flight and self._in_flight.pop(0):
             self.last_outputs = self.outputs(step)
-            self.last_answer = self._columns[0][-1].answer(step, self.last_outputs)
+            self.last_answer = self._columns[0][-1].answer(step, self.last_outputs).read()
             for request, tokens in self.scheduler.complete(self.last_answer):
                 self.answers[request] += tokens
-        return step
+        return step or None
 
     def finish(self, requests):
         while self.advance():

@@ -54,9 +54,10 @@ class Rig:
         page_tokens=16,
         method=None,
         skill=0.75,
+        looks_ahead=False,
     ):
         """`skill` is the chance that a draft guesses right."""
-        main, most_tried = Track(page_tokens), (1 + GUESSES) * bool(method)
+        main, most_tried = Track(page_tokens), (1 + GUESSES) * bool(method) + looks_ahead
         sizes = {track: trail_pages(track, main, max_requests, step_tokens, most_tried) for track in trailing}
         self.caches = cache, own = [
             CacheManager(PagePool(main, pages, spare), [PagePool(*each, spare) for each in sizes.items()])
@@ -70,7 +71,7 @@ class Rig:
         }
         self.speculator = method and Speculator(cache, proposers[method], GUESSES, step_tokens)
         self.scheduler = Scheduler(
-            cache, Limits(max_requests, step_tokens, beside_streams, depth), self.speculator
+            cache, Limits(max_requests, step_tokens, beside_streams, depth, looks_ahead), self.speculator
         )
         self.main, self.trailing, self.method, self.skill = main, trailing, method, skill
         self.in_flight, self._slots, self._draft_slots, self._luck = deque(), {}, {}, random.Random(0)
@@ -92,10 +93,16 @@ class Rig:
 
     def answer(self, step):
         self.slots = self._draft_slots if step.is_for_draft and self.method == "draft" else self._slots
-        pairs = list(zip(step.chunks, self.run(step.chunks), strict=True))
+        chunks = [
+            chunk.model_copy(update={"tokens": [self._chosen[row]]})
+            for chunk, row in zip(step.chunks, step.follows, strict=False)
+        ] or step.chunks
+        pairs = list(zip(chunks, self.run(chunks), strict=True))
         if step.is_for_draft:
             return Sampled(step_id=step.id, guesses=[self.guessed(*pair) for pair in pairs])
-        return Sampled(step_id=step.id, tokens=[list(verified(*pair)) for pair in pairs])
+        tokens = [list(verified(*pair)) for pair in pairs]
+        self._chosen = [token.id for each in tokens for token in each]
+        return Sampled(step_id=step.id, tokens=tokens)
 
     def guessed(self, chunk, text):
         text = list(text[: len(text) + 1 - chunk.num_logits])
@@ -159,7 +166,8 @@ class Rig:
                 for page in (*request.trails[pool.track].values(), *request.snapshots[pool.track])
             }
             assert len(held) == pool.num_pages - pool.num_free
-        assert len(self.in_flight) <= limits.steps_in_flight and len(scheduler.running) <= limits.max_requests
+        assert len(self.in_flight) <= limits.steps_in_flight + limits.looks_ahead
+        assert len(scheduler.running) <= limits.max_requests
         assert all(sum(sizes(step)) <= limits.step_tokens for step in self.in_flight)
 
 
@@ -170,6 +178,7 @@ def sizes(step):
 def random_rig(draw, **tracks):
     spans = ((7, 16), (1, 6), (1, 50), (1, 30), (1, 4), (0, 16))
     pages, *others = (draw.randint(*span) for span in spans)
+    others[3] = 1 if tracks.get("looks_ahead") else others[3]
     return Rig(-(-pages * PAGE_TOKENS // tracks.get("page_tokens", PAGE_TOKENS)), *others, **tracks)
 
 

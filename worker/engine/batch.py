@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from worker.engine.messages import Chunk, Track, Trail
+from worker.engine.stepping.transfers import upload
 
 NamedTensors = dict[str, Tensor]
 TAP = "tap "  # and a layer's number name that layer's output
@@ -104,7 +104,7 @@ class Batch:
     def recurrences(self, track: Track) -> Recurrences:
         if track not in self._recurrences:
             alike, chunked = defaultdict(list), []
-            for span, trail in zip(self.spans, self._trails(track), strict=True):
+            for span, trail in zip(self.spans, self.trails(track), strict=True):
                 if len(trail.pages) == span.count + 1 and span.count < span.context_len:
                     alike[span.count].append((range(span.rows.start, span.rows.stop), trail.pages))
                 else:
@@ -116,7 +116,7 @@ class Batch:
 
     def _paged(self, spacing: Spacing) -> Paging:
         stride, phase, size = spacing.stride, spacing.phase, spacing.page_entries
-        trails, spans = self._trails(spacing.track), []
+        trails, spans = self.trails(spacing.track), []
         positions, owners, writers, slots = (list[int]() for _ in range(4))
         for owner, (chunk, span, trail) in enumerate(zip(self._chunks, self.spans, trails, strict=True)):
             positions += [(at - phase) // stride - trail.first * size for at in _positions(chunk)]
@@ -131,13 +131,13 @@ class Batch:
         page_table = [trail.pages + [0] * (width - len(trail.pages)) for trail in trails]
         return Paging(spans, *map(self._tensor, (positions, owners, page_table, writers, slots)))
 
-    def _trails(self, track: Track) -> list[Trail]:
+    def trails(self, track: Track) -> list[Trail]:
         if track.reach is None:
             return [Trail.model_construct(first=0, pages=chunk.pages) for chunk in self._chunks]
         return [chunk.trails[self._tracks.index(track) - 1] for chunk in self._chunks]
 
     def _tensor(self, values: object) -> Tensor:
-        return torch.from_numpy(np.array(values, np.int64)).to(self._device)
+        return upload(values, self._device)
 
 
 def _positions(chunk: Chunk) -> range:

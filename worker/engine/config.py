@@ -56,6 +56,8 @@ class EngineConfig(BaseModel):
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto, cpu or cuda")
     experts: Literal["cpu"] | None = Field(None, description="cpu keeps routed experts in host memory")
     kernels: Literal["auto", "reference"] = Field("auto", description="auto, or reference for plain torch")
+    graphs: bool = Field(True, description="false decodes on a GPU without CUDA graphs")
+    schedule_ahead: bool | None = Field(None, description="of the step that is running; by default on GPUs")
     threads: int | None = Field(None, description="threads of each rank")
     shared_memory: bool = Field(True, description="false makes a node's ranks talk over TCP too")
     memory_fraction: float = Field(0.8, description="of a device, shared by its ranks")

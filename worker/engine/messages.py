@@ -122,6 +122,9 @@ class Step(Message):
     id: int
     chunks: list[Chunk]
     is_for_draft: bool = False
+    follows: list[
+        int
+    ] = []  # if it is sent ahead: for each chunk, the row of the last step that gives its token
     tensors: list[TensorHeader] = []
 
 

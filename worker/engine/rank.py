@@ -1,6 +1,7 @@
 """A rank's process: loads its slice, then runs each step that arrives and passes it on."""
 
 import sys
+from collections import deque
 from typing import Any
 
 import torch
@@ -12,7 +13,8 @@ from worker.engine.layers.context import Device, LayerContext
 from worker.engine.messages import Allocate, Allocated, Loaded
 from worker.engine.parallel.mesh import Mesh
 from worker.engine.parallel.resources import Resources, claim_resources
-from worker.engine.stage import Stage
+from worker.engine.stage import Answer, Stage
+from worker.engine.stepping.graphs import capture_for
 from worker.engine.weights.opening import open_checkpoint
 from worker.spec.model import read_shape
 from worker.spec.sharding import shard_of
@@ -25,16 +27,27 @@ def run(config: EngineConfig, rank: int) -> None:
     stage = Stage(config, rank, _layer_context(config, mesh, resources))
     mesh.tell_front(_loaded(rank, stage, resources))
     report.say(f"rank {rank}", _holdings(stage.context, resources))
-    caches = stage.allocate(mesh.receive(Allocate))
+    caches = stage.allocate(mesh.receive(Allocate), capture_for(stage.context) if config.graphs else None)
     report.say(f"rank {rank}", f"reserves {sum(cache.nbytes for cache in caches)} bytes of cache")
     mesh.tell_front(Allocated())
+    answers = deque[Answer]()
     while True:
         step, inputs = mesh.receive_step(resources.device)
         outputs = stage.run(step, inputs)
         if not stage.context.shard.is_last_stage:
             mesh.pass_on(step, outputs)
         elif mesh.tp_rank == 0:
-            mesh.tell_front(stage.answer(step, outputs))
+            answers.append(stage.answer(step, outputs))
+            _deliver(answers, mesh)
+
+
+def _deliver(answers: deque[Answer], mesh: Mesh) -> None:
+    """Spins as a wait for the GPU would, but gives way to a step that can be queued behind them."""
+    while answers:
+        if answers[0].is_ready():
+            mesh.tell_front(answers.popleft().read())
+        elif mesh.has_step:
+            return
 
 
 def _layer_context(config: EngineConfig, mesh: Mesh, resources: Resources) -> LayerContext[Any]:

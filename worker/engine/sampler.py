@@ -2,13 +2,15 @@
 
 import hashlib
 from collections.abc import Iterator
-from itertools import zip_longest
+from dataclasses import dataclass
+from itertools import accumulate, pairwise, zip_longest
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from worker.engine.messages import Chunk, Guess, Logprobs, Sampling, Steering, Step, Token
+from worker.engine.messages import Guess, Logprobs, Sampling, Steering, Step, Token
+from worker.engine.stepping.transfers import upload
 
 # Dividing by less overflows, and gives the greedy token anyway.
 LOWEST_TEMPERATURE = 1e-4
@@ -20,10 +22,73 @@ DRAFT_CANDIDATES = 32
 LOWEST_LOGPROB = -9999.0
 
 
-def sample(logits: Tensor, step: Step) -> list[list[Token]]:
-    """`logits` has `num_logits` rows for each chunk, in order. A chunk's tokens end where a guess fails."""
-    rows = logits.split([chunk.num_logits for chunk in step.chunks])
-    return [list(_tokens(own, chunk, step.id)) for own, chunk in zip(rows, step.chunks, strict=True)]
+@dataclass(frozen=True)
+class Row:
+    """What decides the token after one row of logits."""
+
+    sampling: Sampling
+    steering: Steering | None
+    guessed: Guess | None
+    position: int
+    step_id: int
+
+    @property
+    def is_greedy(self) -> bool:
+        return self.sampling.temperature < LOWEST_TEMPERATURE
+
+    @property
+    def is_steered(self) -> bool:
+        return bool(self.steering or self.sampling.logit_bias)
+
+    @property
+    def odds(self) -> list[tuple[int, float]]:
+        return self.guessed.odds if self.guessed else []
+
+    @property
+    def uniform(self) -> float:
+        return _uniform(self.sampling.seed, self.position)
+
+    @property
+    def bar(self) -> float:
+        """The probability that a drawn guess needs in order to pass."""
+        assert self.guessed
+        luck = _uniform(self.sampling.seed, self.position, "verdict", self.step_id)
+        return luck * dict(self.odds)[self.guessed.id]
+
+    def steer(self, logits: Tensor) -> Tensor:
+        logits = _biased(logits, self.sampling.logit_bias)
+        if not self.steering:
+            return logits
+        return _restricted(_penalised(logits, self.sampling, self.steering.seen), self.steering)
+
+
+def rows_of(step: Step) -> list[Row]:
+    """`num_logits` of them for each chunk."""
+    rows = []
+    for chunk in step.chunks:
+        end, steering = chunk.start + len(chunk.tokens), chunk.steering
+        for position, guessed in zip_longest(range(end - chunk.num_logits, end), chunk.guesses):
+            rows.append(Row(chunk.sampling, steering, guessed, position, step.id))
+            steering = guessed.steering if guessed else None
+    return rows
+
+
+def sample(logits: Tensor, step: Step, chosen: list[int] | None = None) -> list[list[Token]]:
+    """A chunk's tokens end where a guess fails. `chosen` has each row's token, if that is known already."""
+    rows = rows_of(step)
+
+    def tokens(own: range) -> Iterator[Token]:
+        for index in own:
+            row = rows[index]
+            token = chosen[index] if chosen else _choose(row.steer(logits[index].float()), row)
+            count = row.sampling.top_logprobs
+            logprobs = None if count is None else _logprobs(logits[index].float(), token, count)
+            yield Token(id=token, logprobs=logprobs)
+            if row.guessed and row.guessed.id != token:
+                return
+
+    ends = accumulate((chunk.num_logits for chunk in step.chunks), initial=0)
+    return [list(tokens(range(*each))) for each in pairwise(ends)]
 
 
 def guess(logits: Tensor, sampling: Sampling, position: int, step_id: int) -> Guess:
@@ -39,32 +104,16 @@ def guess(logits: Tensor, sampling: Sampling, position: int, step_id: int) -> Gu
     return Guess(id=pairs[drawn][0], confidence=confidence, odds=[pair for pair in pairs if pair[1]])
 
 
-def _tokens(rows: Tensor, chunk: Chunk, step_id: int) -> Iterator[Token]:
-    sampling, steering = chunk.sampling, chunk.steering
-    first = chunk.start + len(chunk.tokens) - chunk.num_logits
-    for position, (row, guessed) in enumerate(zip_longest(rows, chunk.guesses), start=first):
-        logits = row.float()
-        steered = _biased(logits, sampling.logit_bias)
-        if steering:
-            steered = _restricted(_penalised(steered, sampling, steering.seen), steering)
-        token = _choose(steered, sampling, position, guessed, step_id)
-        yield Token(id=token, logprobs=_logprobs(logits, token, sampling.top_logprobs))
-        if guessed and guessed.id != token:
-            return
-        steering = guessed.steering if guessed else None
-
-
-def _choose(logits: Tensor, sampling: Sampling, position: int, guessed: Guess | None, step_id: int) -> int:
+def _choose(logits: Tensor, row: Row) -> int:
     """Rejection sampling. For a certain guess that is the same as to draw as ever, and to compare."""
-    if sampling.temperature < LOWEST_TEMPERATURE:
+    if row.is_greedy:
         return _greediest(logits)
-    probabilities = _distribution(logits, sampling)
-    if guessed and guessed.odds:
-        luck = _uniform(sampling.seed, position, "verdict", step_id)
-        if luck * dict(guessed.odds)[guessed.id] <= probabilities[guessed.id]:
-            return guessed.id
-        probabilities = _unclaimed(probabilities, guessed.odds)
-    return _drawn(probabilities, _uniform(sampling.seed, position))
+    probabilities = _distribution(logits, row.sampling)
+    if row.guessed and row.odds:
+        if row.bar <= probabilities[row.guessed.id]:
+            return row.guessed.id
+        probabilities = _unclaimed(probabilities, row.odds)
+    return _drawn(probabilities, row.uniform)
 
 
 def _unclaimed(probabilities: Tensor, odds: list[tuple[int, float]]) -> Tensor:
@@ -72,9 +121,7 @@ def _unclaimed(probabilities: Tensor, odds: list[tuple[int, float]]) -> Tensor:
     return rest if rest.any() else probabilities
 
 
-def _logprobs(logits: Tensor, token: int, count: int | None) -> Logprobs | None:
-    if count is None:
-        return None
+def _logprobs(logits: Tensor, token: int, count: int) -> Logprobs:
     logprobs = logits.log_softmax(0).nan_to_num(LOWEST_LOGPROB).clamp(min=LOWEST_LOGPROB)
     best, token_ids = logprobs.topk(min(count, len(logprobs)))
     return Logprobs(
@@ -85,15 +132,14 @@ def _logprobs(logits: Tensor, token: int, count: int | None) -> Logprobs | None:
 def _biased(logits: Tensor, bias: list[tuple[int, float]]) -> Tensor:
     if not bias:
         return logits
-    token_ids, amounts = (torch.tensor(column, device=logits.device) for column in zip(*bias, strict=True))
-    return logits.index_add(0, token_ids, amounts)
+    token_ids, amounts = zip(*bias, strict=True)
+    return logits.index_add(0, upload(token_ids, logits.device), upload(amounts, logits.device, np.float32))
 
 
 def _penalised(logits: Tensor, sampling: Sampling, seen: bytes) -> Tensor:
     if not seen:
         return logits
-    pairs = torch.frombuffer(bytearray(seen), dtype=torch.int32).to(logits.device, torch.int64)
-    token_ids, counts = pairs.view(-1, 2).unbind(1)
+    token_ids, counts = upload(np.frombuffer(seen, np.int32), logits.device).view(-1, 2).unbind(1)
     own = logits[token_ids]
     own = torch.where(own > 0, own / sampling.repetition_penalty, own * sampling.repetition_penalty)
     own -= counts * sampling.frequency_penalty + (counts > 0) * sampling.presence_penalty
@@ -109,8 +155,7 @@ def _restricted(logits: Tensor, steering: Steering) -> Tensor:
         allowed = np.unpackbits(bits, count=len(logits), bitorder="little").view(bool)
     preferred = allowed.copy()
     preferred[steering.discouraged] = False
-    mask = torch.from_numpy(preferred if preferred.any() else allowed)
-    return logits.where(mask.to(logits.device), -torch.inf)
+    return logits.where(upload(preferred if preferred.any() else allowed, logits.device, bool), -torch.inf)
 
 
 def _greediest(logits: Tensor) -> int:

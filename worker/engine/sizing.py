@@ -18,7 +18,7 @@ CPU_PROMPT_TOKENS_BESIDE_STREAMS = 128
 def new_scheduler(config: EngineConfig, context: int, ranks: list[Loaded]) -> tuple[Scheduler, Allocate]:
     draft, limits = config.read_draft(), step_limits(config, ranks)
     if not config.speculation:
-        [cache] = size_caches(config, context, ranks)
+        [cache] = size_caches(config, context, ranks, most_tried=int(limits.looks_ahead))
         return Scheduler(cache, limits), Allocate(num_pages=cache.sizes)
     tokens = draft.tokens(config.draft_tokens) if draft else config.draft_tokens or USUAL_TOKENS["ngram"]
     most_tried = max(1 + tokens, draft.dspark.block_size if draft and draft.dspark else 0)
@@ -83,9 +83,11 @@ def step_limits(config: EngineConfig, ranks: list[Loaded]) -> Limits:
     processors = {rank.processor for rank in ranks[:: config.tp]}
     is_on_gpus = all(rank.is_on_gpu for rank in ranks)
     beside_streams = config.step_tokens if is_on_gpus else CPU_PROMPT_TOKENS_BESIDE_STREAMS
+    wants_ahead = is_on_gpus if config.schedule_ahead is None else config.schedule_ahead
     return Limits(
         max_requests=config.max_requests,
         step_tokens=config.step_tokens,
         prompt_tokens_beside_streams=config.prompt_tokens_beside_streams or beside_streams,
         steps_in_flight=config.steps_in_flight or len(processors),
+        looks_ahead=wants_ahead and config.pp == 1 and not config.speculation,
     )

@@ -1,9 +1,11 @@
 """What one rank computes: its part of the model, and of the draft."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from worker.engine.batch import TAP, Batch, NamedTensors
@@ -12,10 +14,22 @@ from worker.engine.layers.context import LayerContext
 from worker.engine.messages import Allocate, Chunk, Guess, Sampled, Step, Track
 from worker.engine.models import FAMILIES, Model
 from worker.engine.models.dspark import DsparkDraft
-from worker.engine.sampler import guess, sample
+from worker.engine.sampler import guess, rows_of, sample
+from worker.engine.stepping.fixed_batch import Pages
+from worker.engine.stepping.graphs import Capture, ReplayingStepper, Stepper
+from worker.engine.stepping.sampling import choose_all
+from worker.engine.stepping.transfers import download, upload
 from worker.engine.weights.opening import open_checkpoint
 from worker.spec.draft import Draft
 from worker.spec.sharding import shard_of
+
+
+@dataclass(frozen=True)
+class Answer:
+    """The device may still be working on it."""
+
+    read: Callable[[], Sampled]
+    is_ready: Callable[[], bool] = lambda: True
 
 
 class Stage:
@@ -43,29 +57,54 @@ class Stage:
     def draft_page_bytes(self) -> list[tuple[Track, int]]:
         return list(self._serial_context.caches.page_bytes.items()) if self._serial_context else []
 
-    def allocate(self, sizes: Allocate) -> list[Tensor]:
-        self._tracks, self._draft_tracks = list(dict(sizes.num_pages)), list(dict(sizes.draft_pages))
-        where = self.context.device.where
-        caches = self.context.caches.allocate(dict(sizes.num_pages), where)
-        if self._serial_context:
-            caches += self._serial_context.caches.allocate(dict(sizes.draft_pages), where)
+    def allocate(self, sizes: Allocate, capture: Capture | None = None) -> list[Tensor]:
+        """Returns the caches."""
+        where, caches = self.context.device.where, []
+
+        def pages(context: LayerContext[Any], counts: dict[Track, int]) -> Pages:
+            with_spares = {track: count + bool(capture) for track, count in counts.items()}
+            caches.extend(context.caches.allocate(with_spares, where))
+            return Pages(counts, context.caches.spacings, where)
+
+        stepper = partial(ReplayingStepper, capture=capture) if capture else Stepper
+        own = pages(self.context, dict(sizes.num_pages))
+        self._target, self._draft = stepper(self._of_target, own), None
+        if self._serial and self._serial_context:
+            self._draft = stepper(self._serial.forward, pages(self._serial_context, dict(sizes.draft_pages)))
+        elif self._dspark:
+            self._draft = stepper(self._dspark.forward, replace(own, sees_ahead=True))
+        self._samples_in_place = bool(capture) or where.type == "cuda"
         return caches
 
     def run(self, step: Step, inputs: NamedTensors) -> NamedTensors:
         """Takes what the stage before returned."""
-        where = self.context.device.where
-        if not step.is_for_draft:
-            return self._of_target(Batch(step.chunks, self._tracks, where), inputs)
-        if self._serial:
-            return self._serial.forward(Batch(step.chunks, self._draft_tracks, where), inputs)
-        if self._dspark:
-            return self._dspark.forward(Batch(step.chunks, self._tracks, where, sees_ahead=True), inputs)
-        return {}
+        if not (stepper := self._draft if step.is_for_draft else self._target):
+            return {}
+        return stepper.run(step.chunks, inputs, self._following(step.follows) if step.follows else None)
 
-    def answer(self, step: Step, outputs: NamedTensors) -> Sampled:
+    def answer(self, step: Step, outputs: NamedTensors) -> Answer:
         """On the last stage's first rank."""
-        if not step.is_for_draft:
-            return Sampled(step_id=step.id, tokens=sample(outputs["logits"], step))
+        if step.is_for_draft:
+            guessed = Sampled(step_id=step.id, guesses=self._guesses(step, outputs))
+            return Answer(lambda: guessed)
+        logits = outputs["logits"]
+        if not self._samples_in_place:
+            sampled = Sampled(step_id=step.id, tokens=sample(logits, step))
+            self._chosen = upload([token.id for each in sampled.tokens for token in each], logits.device)
+            return Answer(lambda: sampled)
+        self._chosen = choose_all(logits, rows_of(step))
+        chosen, has_arrived = download(self._chosen)
+        return Answer(
+            lambda: Sampled(step_id=step.id, tokens=sample(logits, step, chosen.tolist())), has_arrived
+        )
+
+    def _following(self, rows: list[int]) -> Tensor:
+        """Tokens of the last step, which only the first rank has."""
+        indices = upload(rows, self.context.device.where)
+        own = torch.zeros_like(indices) if self.context.shard.index else self._chosen.index_select(0, indices)
+        return self.context.group.all_reduce(own)
+
+    def _guesses(self, step: Step, outputs: NamedTensors) -> list[list[Guess]]:
         counts, guesses = [chunk.num_logits for chunk in step.chunks], []
         logits = outputs["logits"][:, : self.context.shape.vocab_size].split(counts)
         hidden = outputs["hidden"].split(counts) if self._dspark else logits
@@ -75,7 +114,7 @@ class Stage:
                 guesses.append(list(self._dspark.heads.guesses(chunk.tokens[0], own, states, choose)))
             else:
                 guesses.append([choose(row, 0) for row in own])
-        return Sampled(step_id=step.id, guesses=guesses)
+        return guesses
 
     def _of_target(self, batch: Batch, inputs: NamedTensors) -> NamedTensors:
         taps = {name: tensor for name, tensor in inputs.items() if name.startswith(TAP)}

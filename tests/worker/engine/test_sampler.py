@@ -1,3 +1,4 @@
+import random
 from collections import Counter
 
 import pytest
@@ -7,9 +8,11 @@ from hypothesis import strategies as st
 from transformers import RepetitionPenaltyLogitsProcessor
 
 from worker.engine.messages import Chunk, Sampling, Steering, Step
-from worker.engine.sampler import sample
+from worker.engine.sampler import guess, rows_of, sample
 from worker.engine.scheduler.request import Request
+from worker.engine.stepping.sampling import choose_all
 
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 PROBABILITIES = torch.tensor([0.1, 0.4, 0.0, 0.3, 0.2])
 
 
@@ -94,3 +97,38 @@ def test_logprobs_are_the_models_own_and_finite():
 
 def test_logits_that_are_not_numbers_still_give_a_token():
     assert 0 <= choose(torch.full([5], torch.nan), temperature=1).id < 5
+
+
+def random_chunk(draw, logits):
+    sampling = Sampling(
+        temperature=draw.choice([0, 0.3, 1, 2]),
+        top_p=draw.choice([1, 1, 0.8, 0]),
+        top_k=draw.choice([None, None, 3, 10**6]),
+        min_p=draw.choice([0, 0.2]),
+        seed=draw.getrandbits(32),
+        logit_bias=draw.choice([[], [(3, 2.0)]]),
+        presence_penalty=1,
+        top_logprobs=draw.choice([None, 2]),
+    )
+    request = Request([1, 2], 9, sampling, frozenset([0]), min_tokens=draw.choice([0, 2]))
+    guesses = [guess(row + torch.randn_like(row), sampling, at, 0) for at, row in enumerate(logits[:-1])]
+    steering = draw.choice([None, request.steering()])
+    guesses = request.steered(guesses, steering)
+    fields = {"sampling": sampling, "steering": steering, "guesses": guesses}
+    return Chunk(tokens=[0] * (1 + len(guesses)), start=2, pages=[], num_logits=1 + len(guesses), **fields)
+
+
+def test_all_rows_at_once_get_the_tokens_that_they_get_one_by_one_with_no_read_on_the_host():
+    torch.manual_seed(0)
+    draw, lengths = random.Random(0), Counter()
+    for _ in range(150):
+        blocks = [3 * torch.randn(draw.randint(1, 4), 50) for _ in range(draw.randint(1, 4))]
+        step = Step(id=1, chunks=[random_chunk(draw, each) for each in blocks])
+        logits = torch.cat(
+            [each[: chunk.num_logits] for each, chunk in zip(blocks, step.chunks, strict=True)]
+        )
+        expected = sample(logits, step)
+        assert sample(logits, step, choose_all(logits.to(DEVICE), rows_of(step)).tolist()) == expected
+        lengths.update((len(own), chunk.num_logits) for own, chunk in zip(expected, step.chunks, strict=True))
+        assert choose_all(logits.to("meta"), rows_of(step)).shape == (len(logits),)
+    assert all(lengths[count, 4] for count in (1, 2, 3, 4))

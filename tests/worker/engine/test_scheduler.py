@@ -23,9 +23,9 @@ from worker.errors import InputError, SparkError
 )
 def test_under_random_arrivals_and_cancellations_answers_are_right_and_no_page_leaks(tracks):
     reused, preemptions, accepted = 0, 0, Counter()
-    for seed in range(60):
-        draw, method = random.Random(seed), [None, "ngram", "draft", "dspark"][seed % 4]
-        rig, requests = random_rig(draw, method=method, **tracks), []
+    for seed in range(75):
+        draw, method = random.Random(seed), [None, None, "ngram", "draft", "dspark"][seed % 5]
+        rig, requests = random_rig(draw, method=method, looks_ahead=seed % 5 == 0, **tracks), []
         for _ in range(25):
             if draw.random() < 0.6:
                 requests.append(rig.add(random_prompt(draw, requests), draw.randint(1, 40)))
@@ -45,7 +45,7 @@ def test_under_random_arrivals_and_cancellations_answers_are_right_and_no_page_l
                 assert request.tokens[at] == next_token(request.tokens[:at]), seed
         reused += rig.scheduler.totals.reused_tokens
         preemptions += rig.scheduler.totals.preemptions
-    assert reused > 100 and preemptions > 2
+    assert reused > 100 and preemptions > 1
     assert all(accepted[method] > 100 for method in ("ngram", "draft", "dspark"))
 
 
@@ -64,6 +64,33 @@ def test_no_request_starves_however_many_keep_coming(seed):
             if large.finish_reason:
                 break
         assert large.finish_reason == "length"
+
+
+def test_steps_go_ahead_while_there_is_nothing_to_do_but_decode():
+    rig = Rig(looks_ahead=True)
+    rig.add([1, 2], 9)
+    steps = [rig.advance() for _ in range(3)]
+    rig.add([3, 4], 3)
+    assert [step.follows for step in steps + rig.finish()] == [
+        [],
+        [0],
+        [0],
+        [0],
+        [],
+        [0, 1],
+        [0, 1],
+        [0],
+        [0],
+    ]
+    steered = rig.add([5], 4, min_tokens=2)
+    assert [step.follows for step in rig.finish()] == [[], [], [], [0]] and steered.num_generated == 4
+
+
+def test_a_step_that_went_past_the_end_token_gives_nothing():
+    rig = Rig(looks_ahead=True)
+    request = rig.add([1], 9, end_tokens=frozenset([next_token([1])]))
+    assert len(rig.finish()) == 2 and (request.num_generated, request.finish_reason) == (1, "stop")
+    assert rig.scheduler.cache.main.num_free == 100
 
 
 def test_a_long_prompt_goes_in_small_chunks_beside_streams_and_whole_steps_alone():

@@ -46,6 +46,10 @@ class Caches:
             sizes[cache.spacing.track] += cache.sides * math.prod(cache.page_shape) * cache.dtype.itemsize
         return sizes
 
+    @property
+    def spacings(self) -> list[Spacing]:
+        return list(dict.fromkeys(cache.spacing for cache in self._caches))
+
     def allocate(self, num_pages: Mapping[Track, int], device: torch.device) -> list[Tensor]:
         """Left uninitialised, so that a CPU commits a page's memory only once it is used."""
         for cache in self._caches:

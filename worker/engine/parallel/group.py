@@ -24,6 +24,11 @@ SPIN_S = 0.002
 class TensorGroup:
     """A stage of one rank, which has nobody to talk to."""
 
+    @property
+    def is_capturable(self) -> bool:
+        """Whether its exchanges stay on the device."""
+        return type(self) in (TensorGroup, NcclGroup)
+
     def all_reduce(self, x: Tensor) -> Tensor:
         """The sum over the ranks, the same to the bit on each. May reuse `x`."""
         return x

@@ -60,6 +60,11 @@ class Mesh:
         assert isinstance(message, kind), f"expected {kind.__name__}, got {message!r}"
         return message
 
+    @property
+    def has_step(self) -> bool:
+        """Only the front sends a step before the last one is answered."""
+        return self._steps is self._inbox and bool(self._inbox.poll(0))
+
     def receive_step(self, device: torch.device) -> tuple[Step, NamedTensors]:
         """Sleeps until there is one."""
         frames: Sequence[bytes | bytearray] = self._steps.recv_multipart()

@@ -84,6 +84,11 @@ class Request:
     def is_decoding(self) -> bool:
         return self.num_generated > 0 and self.num_unscheduled <= 1
 
+    @property
+    def is_steered(self) -> bool:
+        """Whether its next token's rules depend on the tokens so far."""
+        return bool(self._seen or self.guide or self.num_generated < self.min_tokens)
+
     def key_of_page(self, track: Track, index: int) -> bytes:
         """Stands for all tokens up to the page's end."""
         count = (index + 1) * track.page_tokens // PAGE_TOKENS
@@ -93,13 +98,12 @@ class Request:
         return self._keys[count]
 
     def steering(self) -> Steering | None:
-        is_too_short = self.num_generated < self.min_tokens
-        if not (self._seen or self.guide or is_too_short):
+        if not self.is_steered:
             return None
         return Steering(
             seen=bytes(self._seen or b""),
             allowed=self.guide.allowed() if self.guide else b"",
-            discouraged=list(self.end_tokens) if is_too_short else [],
+            discouraged=list(self.end_tokens) if self.num_generated < self.min_tokens else [],
         )
 
     def steered(self, guesses: list[Guess], steering: Steering | None) -> list[Guess]:

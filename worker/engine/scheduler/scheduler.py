@@ -8,7 +8,7 @@ may follow each other down the pipeline.
 import math
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from worker.engine.messages import Chunk, Sampled, Step, Token
@@ -17,6 +17,7 @@ from worker.engine.scheduler.request import Request
 from worker.engine.speculation.speculator import Speculator
 
 STEPS_FOR_A_BACKLOG = 8
+UNKNOWN_TOKEN = 0
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Limits:
     step_tokens: int
     prompt_tokens_beside_streams: int
     steps_in_flight: int
+    looks_ahead: bool = False  # a decode step may be sent before the tokens that it starts from are known
 
 
 @dataclass
@@ -73,6 +75,8 @@ class Scheduler:
             self._remove(request)
 
     def next_step(self) -> Step | None:
+        if self.limits.looks_ahead and self._in_flight:
+            return self._step_ahead()
         if len(self._in_flight) >= self.limits.steps_in_flight:
             return None
         self._grow_running()
@@ -111,11 +115,29 @@ class Scheduler:
                     self._remove(request)
         return progress
 
-    def _send(self, batch: list[tuple[Request, Chunk]], is_for_draft: bool = False) -> Step:
+    def _step_ahead(self) -> Step | None:
+        """Only while nothing but decoding is to be done. Its tokens are tried, and kept as they arrive."""
+        last, *others = self._in_flight.values()
+        if others or (self.waiting and len(self.running) < self.limits.max_requests):
+            return None
+        sampling = (request for request, chunk in last if chunk.num_logits)
+        rows = {request: row for row, request in enumerate(sampling)}
+        if not all(request in rows and not request.is_steered for request in self.running):
+            return None
+        going_on = [request for request in self.running if request.num_generated + 1 < request.max_tokens]
+        if not (going_on and all(self.cache.room_ahead(request, 1) for request in going_on)):
+            return None
+        batch = [(request, self.cache.try_out(request, [UNKNOWN_TOKEN], 1)) for request in going_on]
+        return self._send(batch, follows=[rows[request] for request in going_on])
+
+    def _send(
+        self, batch: list[tuple[Request, Chunk]], is_for_draft: bool = False, follows: Sequence[int] = ()
+    ) -> Step:
         self._num_steps += 1
         self._num_turns += not is_for_draft
         self._in_flight[self._num_steps] = batch
-        return Step(id=self._num_steps, chunks=[chunk for _, chunk in batch], is_for_draft=is_for_draft)
+        chunks = [chunk for _, chunk in batch]
+        return Step(id=self._num_steps, chunks=chunks, is_for_draft=is_for_draft, follows=list(follows))
 
     def _streams_due(self) -> list[Request]:
         """A step takes only its share of the streams, so that every stage has a step to work on."""

@@ -1,0 +1,117 @@
+"""In place of CUDA's capture: a tape of every operation with its very tensors, and a run on fake tensors."""
+
+from contextlib import contextmanager
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves
+
+from tests.support.gpus import GB10_PROCESSORS, Interpreter
+from worker.engine.kernels import Kernels
+
+
+class Tape(TorchDispatchMode):
+    """As in a graph, no Python runs in a replay: every number, shape and address is that of the capture."""
+
+    recording = None
+
+    def __init__(self):
+        super().__init__()
+        self.entries, self.plays = [], 0
+
+    def __torch_dispatch__(self, operation, types, arguments=(), keywords=None):
+        out = operation(*arguments, **keywords or {})
+
+        def again():
+            for old, new in zip(
+                *map(tree_leaves, (out, operation(*arguments, **keywords or {}))), strict=True
+            ):
+                if isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():
+                    assert old.shape == new.shape, f"the shape of {operation} depends on values"
+                    old.copy_(new)
+
+        self.entries.append(again)
+        return out
+
+    def play(self):
+        """To record, it had to run the work, which a capture does not."""
+        self.plays += 1
+        for entry in self.entries if self.plays > 1 else ():
+            entry()
+
+
+class Tapes:
+    def __init__(self):
+        self._tapes = []
+
+    @property
+    def replays(self):
+        return sum(tape.plays - 1 for tape in self._tapes)
+
+    def __call__(self, work):
+        with Tape() as tape, _recording(tape):
+            work()
+        self._tapes.append(tape)
+        return tape.play
+
+
+class PlainCapturable(Kernels):
+    """Wasteful, but like the GPU's kernels in taking spans for upper bounds, and far quicker to interpret."""
+
+    def attend(self, queries, cache, paging):
+        return self.attend_partly(queries, cache, paging, queries.shape[2] ** -0.5).values.flatten(1)
+
+    def attend_partly(self, queries, cache, *rest):
+        return super().attend_partly(queries, cache.nan_to_num(1e4), *rest)
+
+    def experts(self, x, chosen, weights, held):
+        def part(index):
+            inner = self._of_expert(x, held.gate_and_up, held.gate_and_up_bias, index)
+            out = self._of_expert(self.activate(inner, held.activation), held.down, held.down_bias, index)
+            return out * (weights * (chosen == held.first + index)).sum(1, keepdim=True)
+
+        return sum(map(part, range(held.down.parts[0].shape[0])))
+
+
+class TapedInterpreter(Interpreter):
+    def launch(self, *arguments, **constants):
+        def launch():
+            Interpreter.launch(self, *arguments, **constants)
+
+        with _disable_current_modes():
+            launch()
+        if Tape.recording:
+            Tape.recording.entries.append(launch)
+
+
+class Idle(Interpreter):
+    """Launches nothing."""
+
+    def __init__(self):
+        super().__init__(GB10_PROCESSORS)
+        self.launches = []
+
+    def launch(self, kernel, grid, *arguments, **constants):
+        self.launches.append(arguments)
+
+
+class NoUploads(TorchDispatchMode):
+    def __torch_dispatch__(self, operation, types, arguments=(), keywords=None):
+        assert "lift_fresh" not in str(operation) or not arguments[0].dim(), "a tensor comes from the host"
+        return operation(*arguments, **keywords or {})
+
+
+def on_fake_tensors(work):
+    """They have no values, so reading one raises, as does a shape that depends on one."""
+    with FakeTensorMode(allow_non_fake_inputs=True), NoUploads():
+        work()
+
+
+@contextmanager
+def _recording(tape):
+    Tape.recording = tape
+    try:
+        yield
+    finally:
+        Tape.recording = None
