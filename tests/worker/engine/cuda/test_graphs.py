@@ -10,6 +10,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from tests.support.captures import Idle, PlainCapturable, TapedInterpreter, Tapes, on_fake_tensors
+from tests.support.converted import Type, save_both
 from tests.support.drafts import Twin
 from tests.support.families import KIMI_K3, TINY, save_tiny
 from tests.support.gpus import DEVICE, gpu_at_hand
@@ -41,11 +42,11 @@ def with_dspark(folder, family, target):
 
 
 @torch.inference_mode()
-def capture_on_fakes(target, kernels, settings=None, group=None, rows=1, **split):
+def capture_on_fakes(target, kernels, settings=None, group=None, rows=1, quantization="auto", **split):
     """Returns how many steps were captured."""
     config, captures = EngineConfig(model=target, **split, **settings or {}), []
-    options = {"device": Device(CPU, kernels)}
-    stage = Stage(config, 0, context_of(target, group=group, options=options, **split))
+    options = {"device": Device(CPU, kernels), "has_fp8_cache": quantization != "auto"}
+    stage = Stage(config, 0, context_of(target, group=group, options=options, quantization=quantization, **split))
     tracks = sorted(dict(stage.page_bytes), key=lambda track: track.reach is not None)
 
     def capture(work):
@@ -64,6 +65,15 @@ def capture_on_fakes(target, kernels, settings=None, group=None, rows=1, **split
 def test_a_captured_step_reads_no_value_on_the_host(tmp_path, family):
     assert capture_on_fakes(saved(tmp_path, family), TritonKernels(gpu := Idle())) == 1
     assert any(isinstance(each, FakeTensor) for each in gpu.launches[-1])
+
+
+@pytest.mark.parametrize("weights", ["int8", "int4", "Q8_0", "Q4_K", "Q5_K", "Q6_K"])
+def test_nor_with_packed_weights(tmp_path, weights):
+    if weights.startswith("int"):
+        target, quantization = saved(tmp_path, "granitemoe"), weights
+    else:
+        target, quantization = save_both(tmp_path, "llama", [Type[weights]], hidden_size=256), "auto"
+    assert capture_on_fakes(target, TritonKernels(Idle()), quantization=quantization) == 1
 
 
 @pytest.mark.parametrize("family", ["qwen3", "deepseek_v4", "kimi_k3"])
