@@ -6,6 +6,7 @@ from torch import Tensor
 from worker.engine.batch import Batch
 from worker.engine.kernels.operands import Chain, Experts, FeedBlock, Gate, Routing
 from worker.engine.layers.context import LayerContext
+from worker.engine.layers.errand import Errand
 from worker.engine.layers.fused import Fused
 from worker.engine.layers.linear import SplitByInput
 from worker.engine.layers.mlp import GatedMlp
@@ -65,8 +66,8 @@ class Mixture:
         self._is_at_home, self._is_alone = self._home is context.device, context.shard.parallel.tp == 1
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        own = self._routed(x, *self._router(x, batch))
-        return self._group.all_reduce(own.add_(self._shared.own_part(x)) if self._shared else own)
+        own, shared = self._routed_and_shared(x, x, batch)
+        return self._group.all_reduce(own if shared is None else own.add_(shared))
 
     def fused_after(self, norm: RmsNorm) -> Block | None:
         if not self._is_at_home or self._router.table is not None:
@@ -75,12 +76,11 @@ class Mixture:
         chain = Chain((FeedBlock(norm.weight, norm.eps, shared, (self._router.gate, self._experts)),))
         return Fused(self._home.kernels, chain, None if self._is_alone else self._group.all_reduce)
 
-    def _routed(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-        """Tokens go to the experts' device, never weights to the tokens'."""
-        there = self._home.where
-        return self._home.kernels.experts(x.to(there), chosen.to(there), weights.to(there), self._experts).to(
-            x.device
-        )
+    def _routed_and_shared(self, x: Tensor, to_route: Tensor, batch: Batch) -> tuple[Tensor, Tensor | None]:
+        """This rank's parts of both."""
+        errand = Errand(self._home, self._experts, to_route, *self._router(x, batch))
+        shared = self._shared.own_part(x) if self._shared else None
+        return errand.result(), shared
 
 
 class LatentMixture(Mixture):
@@ -105,11 +105,11 @@ class LatentMixture(Mixture):
         self._up = SplitByInput(context, f"{name}_up_proj", narrow, own)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        latent = self._down(_columns(x, self._own_wide))
+        routed, shared = self._routed_and_shared(x, self._down(_columns(x, self._own_wide)), batch)
         # The norm needs the whole sum.
-        routed = self._norm(self._group.all_reduce(self._routed(latent, *self._router(x, batch))))
+        routed = self._norm(self._group.all_reduce(routed))
         own = self._up.own_product(_columns(routed, self._own_narrow))
-        return self._up.complete(own.add_(self._shared.own_part(x)) if self._shared else own)
+        return self._up.complete(own if shared is None else own.add_(shared))
 
     def fused_after(self, norm: RmsNorm) -> None:
         return None
