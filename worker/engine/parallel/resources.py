@@ -8,6 +8,7 @@ import torch
 from worker.engine.config import EngineConfig
 from worker.engine.parallel.cores import usable_cores
 from worker.engine.parallel.mesh import Mesh
+from worker.engine.weights.heap import return_freed_memory
 from worker.errors import SparkError
 
 ACTIVATION_BYTES = 2 * 2**30
@@ -32,6 +33,7 @@ class Resources:
         """A GPU's cache is allocated at once, so it must also fit in what other programs have left."""
         room = self.memory_bytes - weight_bytes
         if self.device.type == "cuda":
+            return_freed_memory()
             # On unified memory, CUDA counts the page cache as used.
             free = (
                 psutil.virtual_memory().available
