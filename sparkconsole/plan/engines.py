@@ -43,7 +43,6 @@ class Engine:
     pool: Literal["all that is left", "context for each request", "context"] = "all that is left"
     splits_evenly: bool = True
     overlaps_stages: bool = True
-    has_graphs: bool = True
     usual_hardware: str | None = None  # set if it needs a GPU: what it is planned on by default
     most_nodes: int | None = None
     takes_every_gpu: bool = False  # of its nodes, as stages in proportion to their memory
@@ -78,7 +77,6 @@ def engine_named(name: str) -> Engine:
             plain,
             most_requests=16,
             pool="context for each request",
-            has_graphs=False,
             formats=("int8", "int4"),
             pages_its_states=True,
             unpacks_latent_expansion=True,

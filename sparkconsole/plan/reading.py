@@ -41,7 +41,9 @@ def setup_of(layout: Layout, nodes: tuple[Node, ...], asks_the_hub: bool) -> Set
 def setup_for(layout: Layout, model: Model, drafting: Drafting | None, nodes: tuple[Node, ...]) -> Setup:
     engine, runtime, parallel = engine_named(layout.engine), layout.runtime, layout.parallel
     arguments, longest = Arguments(runtime.args), model.anatomy.context
-    has_graphs = engine.has_graphs and arguments.values("--enforce-eager --disable-cuda-graph") is None
+    has_graphs = arguments.values("--enforce-eager --disable-cuda-graph") is None
+    if layout.engine == "builtin":
+        has_graphs = not runtime.experts and arguments.value("--graphs") != "false"
     if len(parallel.layers) not in (0, parallel.pp):
         raise InputError(
             f"parallel.layers has {len(parallel.layers)} entries, and parallel.pp is {parallel.pp}"

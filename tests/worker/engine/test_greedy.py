@@ -39,13 +39,16 @@ def complete(url, prompt, **settings):
     return [each["token_ids"] for each in reply["choices"]], cached
 
 
-@pytest.mark.parametrize(("tp", "pp"), [(2, 2), pytest.param(1, 1, marks=pytest.mark.full)])
+@pytest.mark.parametrize(
+    ("tp", "pp"), [(2, 2), *(pytest.param(tp, 1, marks=pytest.mark.full) for tp in (1, 2))]
+)
 def test_tokens_are_the_same_alone_batched_chunked_reused_and_preempted(smollm, expected, tp, pp):
     limits = {
         "context": CACHE_TOKENS,
         "cache_tokens": CACHE_TOKENS,
         "step_tokens": 160,
         "steps_in_flight": pp,
+        "schedule_ahead": tp == 2,  # With stages it does not apply.
     }
     with running_engine(smollm, tp=tp, pp=pp, dtype="float32", **limits) as url:
         assert complete(url, TEXTS[0]) == (expected[:1], 0)

@@ -46,7 +46,9 @@ def capture_on_fakes(target, kernels, settings=None, group=None, rows=1, quantiz
     """Returns how many steps were captured."""
     config, captures = EngineConfig(model=target, **split, **settings or {}), []
     options = {"device": Device(CPU, kernels), "has_fp8_cache": quantization != "auto"}
-    stage = Stage(config, 0, context_of(target, group=group, options=options, quantization=quantization, **split))
+    stage = Stage(
+        config, 0, context_of(target, group=group, options=options, quantization=quantization, **split)
+    )
     tracks = sorted(dict(stage.page_bytes), key=lambda track: track.reach is not None)
 
     def capture(work):
