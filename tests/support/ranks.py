@@ -1,11 +1,12 @@
 """A sharded model in one process: the ranks of a stage are threads, and the real scheduler feeds them."""
 
+import socket
+import traceback
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
 import torch
-import zmq
 
 from worker.engine.config import EngineConfig
 from worker.engine.kernels import fastest_kernels
@@ -13,6 +14,7 @@ from worker.engine.layers.context import Device, LayerContext
 from worker.engine.messages import Loaded, Sampled, Step, Token
 from worker.engine.models import FAMILIES
 from worker.engine.parallel.group import HostGroup, TensorGroup
+from worker.engine.parallel.line import Line
 from worker.engine.scheduler.request import Request
 from worker.engine.sizing import new_scheduler
 from worker.engine.stage import Stage
@@ -40,8 +42,8 @@ def load(*arguments, **settings):
 
 
 class Ranks:
-    def __init__(self, config, columns, threads):
-        self._config, self._columns, self._threads = config, columns, threads
+    def __init__(self, config, columns, threads, lines=()):
+        self._config, self._columns, self._threads, self._lines = config, columns, threads, lines
         self.answers = defaultdict(list)
         self.stages = [stage for column in columns for stage in column]
         self.contexts = [stage.context for stage in self.stages]
@@ -65,8 +67,14 @@ class Ranks:
         @torch.inference_mode()
         def through_the_stages(column):
             tensors = {}
-            for stage in column:
-                tensors = stage.run(step, tensors)
+            try:
+                for stage in column:
+                    tensors = stage.run(step, tensors)
+            except Exception:
+                traceback.print_exc()
+                for line in self._lines:  # Or the other ranks would wait for ever.
+                    line.shutdown(socket.SHUT_RDWR)
+                raise
             return tensors
 
         first, *_ = self._threads.map(through_the_stages, self._columns)
@@ -119,19 +127,17 @@ def ranks_of(path, dtype=torch.float32, options=None, settings=None, **split):
     config = EngineConfig(
         model=path, **{key: split[key] for key in split.keys() - {"layers"}}, **settings or {}
     )
-    with zmq.Context() as sockets, ExitStack() as stack, ThreadPoolExecutor(tp) as threads:
-        columns = []
+    with ExitStack() as stack, ThreadPoolExecutor(tp) as threads:
+        columns, pairs = [], [[*map(stack.enter_context, socket.socketpair())] for _ in range(1, tp)]
         for index in range(tp):
-            socket = stack.enter_context(sockets.socket(zmq.DEALER if index else zmq.ROUTER))
-            socket.identity, socket.rcvtimeo, socket.linger = HostGroup.identity(index), 30_000, 0
-            (socket.connect if index else socket.bind)("inproc://group")
-            group = HostGroup(index, tp, socket) if tp > 1 else None
+            ends = [pairs[index - 1][1]] if index else [first for first, _ in pairs]
+            group = HostGroup(index, tp, [*map(Line, ends)]) if tp > 1 else None
             with torch.inference_mode():
                 own = range(index, tp * pp, tp)
                 columns.append(
                     [Stage(config, at, context_of(path, dtype, at, group, options, **split)) for at in own]
                 )
-        ranks = Ranks(config, columns, threads)
+        ranks = Ranks(config, columns, threads, [first for first, _ in pairs])
         ranks.restart()
         yield ranks
 

@@ -19,6 +19,9 @@ SYMPTOM = "as a result"
 class PeerLostError(SparkError):
     """Another rank went away. That is a symptom; the cause is on the other rank."""
 
+    def __init__(self, how: object) -> None:
+        super().__init__(f"lost another rank of its stage: {how}")
+
 
 def say(prefix: str, text: str) -> None:
     # One write, so that lines of several ranks do not interleave.

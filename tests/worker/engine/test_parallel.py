@@ -1,16 +1,20 @@
-"""What one node's ranks share: memory and cores."""
+"""How ranks exchange tensors, and share cores."""
 
 import os
 import random
+import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import pytest
 import torch
 
 from worker.engine.parallel.board import Board, Chute
 from worker.engine.parallel.cores import usable_cores
-from worker.engine.parallel.group import BoardGroup
+from worker.engine.parallel.group import BoardGroup, HostGroup
+from worker.engine.parallel.line import Line, answer, call
+from worker.engine.report import PeerLostError
 from worker.spec.sharding import share
 
 RANKS = range(4, 8)
@@ -39,6 +43,37 @@ def test_ranks_of_unequal_pace_get_every_sum_and_part_right(board, may_spin):
 
     with ThreadPoolExecutor(4) as threads:
         assert list(threads.map(lambda index: sum(run(index)), range(4))) == [75] * 4
+
+
+@pytest.mark.parametrize("size", [2, 4])
+def test_ranks_on_lines_get_every_sum_and_part_right_and_strangers_are_dropped(size):
+    torch.manual_seed(0)
+    rounds = [torch.randn(size, 2, rows, 7) for rows in (1, 2000, 2, 290, 1)]
+
+    def run(index, connections):
+        group, own = (
+            HostGroup(index, size, [Line(each, 0.001) for each in connections]),
+            share(7, size, index),
+        )
+        for parts in rounds:
+            assert torch.equal(group.all_reduce(parts[index]), parts.sum(0))
+            assert torch.equal(group.swap(parts[index]), parts[index // 2 * 2 :][:2, index % 2])
+            gathered = group.gather_columns(parts[0, 0, :, own.start : own.stop], 7)
+            assert index or torch.equal(gathered, parts[0, 0])
+
+    with socket.create_server(("127.0.0.1", 0)) as listener, ExitStack() as stack:
+        stranger = stack.enter_context(call(*listener.getsockname(), "another secret", 1))
+        socket.create_connection(listener.getsockname()).close()
+        callers = [call(*listener.getsockname(), "secret", rank) for rank in range(size - 1, 0, -1)][::-1]
+        ends = [answer(listener, "secret", range(1, size)), *([each] for each in callers)]
+        for each in ends[0] + callers:
+            stack.enter_context(each)
+        assert stranger.recv(1) == b""
+        with ThreadPoolExecutor(size) as threads:
+            list(threads.map(run, range(size), ends))
+        callers[0].close()
+        with pytest.raises(PeerLostError, match="lost another rank"):
+            Line(ends[0][0]).receive(1)
 
 
 def test_steps_in_flight_wait_in_a_chute_and_leave_in_order(board):

@@ -1,22 +1,26 @@
 """The collectives among the tensor-parallel ranks of one stage."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import cycle
+from typing import cast
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-import zmq
 from torch import Tensor
 
 from worker.engine.parallel.board import Board
 from worker.engine.parallel.frames import from_frame, to_frame
+from worker.engine.parallel.line import Line
 from worker.engine.report import PeerLostError
 from worker.spec.sharding import share
 
 # Gloo needs over a millisecond for any message, but moves large ones with fewer copies.
-LARGEST_ZEROMQ_BYTES = 256 * 1024
+LARGEST_LINE_BYTES = 256 * 1024
+# So much fits in a connection's buffers, so that both ends can send before they receive.
+LARGEST_TRADE_BYTES = 16 * 1024
 # Waking a thread takes longer than most waits for a rank that has cores of its own.
 SPIN_S = 0.002
 
@@ -88,85 +92,60 @@ class BoardGroup(TensorGroup):
 
 
 class HostGroup(TensorGroup):
-    """Such ranks on several nodes. Small tensors go to the first rank over ZeroMQ, large ones by Gloo."""
+    """Such ranks on several nodes. Small tensors go by way of the first rank, and large ones by Gloo."""
 
-    def __init__(self, index: int, size: int, socket: zmq.Socket[bytes]) -> None:
-        """`socket` is a ROUTER on the first rank, and on the others a DEALER named by `identity`."""
-        self._index = index
-        self._size = size
-        self._socket = socket
-        self._has_heard = False
-
-    @staticmethod
-    def identity(index: int) -> bytes:
-        return str(index).encode()
+    def __init__(self, index: int, size: int, lines: list[Line]) -> None:
+        """The first rank has a line to each of the others, and they have one to it."""
+        self._index, self._size, self._lines = index, size, lines
 
     def all_reduce(self, x: Tensor) -> Tensor:
-        if x.nbytes > LARGEST_ZEROMQ_BYTES:
+        if x.nbytes > LARGEST_LINE_BYTES:
             total = x.to("cpu", torch.float32)
             with _peers_alive():
                 dist.all_reduce(total)
             return total.to(x)
-        if self._size == 2:
-            return x + from_frame(self._trade(to_frame(x)), x.dtype, x.shape).to(x.device)
+        if self._size == 2 and x.nbytes <= LARGEST_TRADE_BYTES:
+            return x + self._trade(x)
         if self._index > 0:
-            self._socket.send(to_frame(x))
-            return from_frame(self._socket.recv(), x.dtype, x.shape).to(x.device)
-        parts = [x.cpu(), *(from_frame(frame, x.dtype, x.shape) for frame in self._collect())]
-        total = torch.stack(parts).sum(0)
-        self._answer(to_frame(total))
+            return self._trade(x)
+        total = torch.stack([x.cpu(), *(_like(x, line) for line in self._lines)]).sum(0)
+        for line in self._lines:
+            line.send(to_frame(total))
         return total.to(x.device)
 
     def gather_columns(self, x: Tensor, width: int) -> Tensor:
         if not len(x):
             return x
         if self._index > 0:
-            self._socket.send(to_frame(x))
-            self._socket.recv()
+            self._lines[0].send(to_frame(x))
             return x
-        others = [from_frame(frame, x.dtype, (len(x), -1)).to(x.device) for frame in self._collect()]
-        # Answered too, or a quick rank's next message could be taken for a slow rank's part of this one.
-        self._answer(b"")
+        others = [
+            _like(x, line, (len(x), len(share(width, self._size, index)))).to(x.device)
+            for index, line in enumerate(self._lines, start=1)
+        ]
         return torch.cat([x, *others], dim=1)
 
     def swap(self, parts: Tensor) -> Tensor:
-        if parts.nbytes > LARGEST_ZEROMQ_BYTES:
+        if parts.nbytes > LARGEST_LINE_BYTES:
             return _all_to_all(parts.to("cpu", torch.float32)).to(parts)
         if self._index > 0:
-            self._socket.send(to_frame(parts))
-            return from_frame(self._socket.recv(), parts.dtype, parts.shape).to(parts.device)
-        sent = torch.stack(
-            [parts.cpu(), *(from_frame(frame, parts.dtype, parts.shape) for frame in self._collect())]
-        )
-        received = torch.unflatten(sent, 0, (-1, len(parts))).transpose(1, 2).flatten(0, 1)
-        for index in range(1, self._size):
-            self._socket.send_multipart([self.identity(index), to_frame(received[index])])
-        return received[0].to(parts.device)
+            return self._trade(parts)
+        sent = torch.stack([parts.cpu(), *(_like(parts, line) for line in self._lines)])
+        own, *others = torch.unflatten(sent, 0, (-1, len(parts))).transpose(1, 2).flatten(0, 1)
+        for line, theirs in zip(self._lines, others, strict=True):
+            line.send(to_frame(theirs))
+        return cast(Tensor, own).to(parts.device)
 
-    def _trade(self, own: memoryview) -> bytes:
-        """Two ranks send at once, so a sum waits for one trip and not for two."""
-        if self._index > 0:
-            self._socket.send(own)
-            return self._socket.recv()
-        # A ROUTER drops what it sends to a rank that has yet to connect.
-        if self._has_heard:
-            self._answer(own)
-        [theirs] = self._collect()
-        if not self._has_heard:
-            self._answer(own)
-            self._has_heard = True
-        return theirs
+    def _trade(self, x: Tensor) -> Tensor:
+        [line] = self._lines
+        line.send(to_frame(x))
+        return _like(x, line).to(x.device)
 
-    def _collect(self) -> list[bytes]:
-        frames = {}
-        for _ in range(1, self._size):
-            sender, frame = self._socket.recv_multipart()
-            frames[sender] = frame
-        return [frames[self.identity(index)] for index in range(1, self._size)]
 
-    def _answer(self, frame: bytes | memoryview) -> None:
-        for index in range(1, self._size):
-            self._socket.send_multipart([self.identity(index), frame])
+def _like(x: Tensor, line: Line, shape: tuple[int, ...] | None = None) -> Tensor:
+    """The next tensor from the line."""
+    shape = shape or x.shape
+    return from_frame(line.receive(math.prod(shape) * x.itemsize), x.dtype, shape)
 
 
 def _joined(x: Tensor, width: int, size: int, gather: Callable[[Tensor], Tensor]) -> Tensor:
@@ -198,4 +177,4 @@ def _peers_alive() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        raise PeerLostError(f"lost another rank of its stage: {error}") from error
+        raise PeerLostError(error) from error

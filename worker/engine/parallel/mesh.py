@@ -11,9 +11,10 @@ import zmq
 from worker.engine.batch import NamedTensors
 from worker.engine.config import EngineConfig, launch_secret
 from worker.engine.messages import Joined, Roster, Step, TensorHeader, codec
+from worker.engine.parallel import line
 from worker.engine.parallel.board import Board, Chute
 from worker.engine.parallel.frames import from_frame, to_frame
-from worker.engine.parallel.group import BoardGroup, HostGroup, NcclGroup, TensorGroup
+from worker.engine.parallel.group import SPIN_S, BoardGroup, HostGroup, NcclGroup, TensorGroup
 from worker.folders import machine_key
 from worker.sockets import LaunchSockets, bind_any_port, tcp
 from worker.wire import Message
@@ -28,7 +29,7 @@ class Mesh:
         stage, self.tp_rank = divmod(rank, config.tp)
         self._sockets = LaunchSockets(launch_secret())
         self._inbox = self._sockets.server(zmq.Socket[bytes], zmq.PULL)
-        self._exchange = self._sockets.server(zmq.Socket[bytes], zmq.ROUTER)
+        self._line_listener = socket.create_server((config.address, 0))
         # Bound here because torch's store, left to itself, listens on every interface.
         self._store_listener = socket.create_server((config.address, 0))
         self._front = self._push_to(config.head_address, config.head_port)
@@ -37,7 +38,7 @@ class Mesh:
             machine=machine_key(),
             address=config.address,
             inbox_port=bind_any_port(self._inbox, config.address),
-            exchange_port=bind_any_port(self._exchange, config.address),
+            exchange_port=self._line_listener.getsockname()[1],
             store_port=self._store_listener.getsockname()[1],
         )
         self.tell_front(self.me)
@@ -85,17 +86,18 @@ class Mesh:
         self._next_stage.send_multipart([header, *map(to_frame, tensors.values())])
 
     def form_group(self, device: torch.device, may_spin: bool) -> TensorGroup:
+        with self._line_listener, self._store_listener:
+            return self._group(device, may_spin)
+
+    def _group(self, device: torch.device, may_spin: bool) -> TensorGroup:
         size, leader = len(self.stage_ranks), self.stage_ranks[0]
         ranks = range(leader.rank, leader.rank + size)
         if size == 1:
-            self._store_listener.close()
             return TensorGroup()
         has_enough_gpus = device.type == "cuda" and torch.cuda.device_count() >= size
         if self._board.reaches(ranks) and not has_enough_gpus:
-            self._store_listener.close()
             return BoardGroup(self._board, ranks, self.rank, may_spin)
         listener = self._store_listener.detach() if self.tp_rank == 0 else None
-        self._store_listener.close()
         store = dist.TCPStore(
             leader.address, leader.store_port, size, self.tp_rank == 0, master_listen_fd=listener
         )
@@ -104,11 +106,10 @@ class Mesh:
             return NcclGroup()
         dist.init_process_group("gloo", store=store, rank=self.tp_rank, world_size=size)
         if self.tp_rank == 0:
-            return HostGroup(0, size, self._exchange)
-        dealer = self._sockets.client(zmq.Socket[bytes], zmq.DEALER)
-        dealer.identity = HostGroup.identity(self.tp_rank)
-        dealer.connect(tcp(leader.address, leader.exchange_port))
-        return HostGroup(self.tp_rank, size, dealer)
+            connections = line.answer(self._line_listener, launch_secret(), ranks[1:])
+        else:
+            connections = [line.call(leader.address, leader.exchange_port, launch_secret(), self.rank)]
+        return HostGroup(self.tp_rank, size, [line.Line(each, SPIN_S * may_spin) for each in connections])
 
     def _has_a_gpu_each(self, store: dist.Store, device: torch.device) -> bool:
         store.set(f"device of {self.rank}", f"{self.me.machine} {device}")
