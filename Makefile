@@ -5,7 +5,7 @@ BIN := .venv/bin
 LLAMA := $(shell command -v llama-server >/dev/null || ! command -v micromamba >/dev/null || echo .venv/llama.cpp/bin/llama-server)
 export PATH := $(PATH):$(CURDIR)/.venv/llama.cpp/bin
 
-.PHONY: run test test-full lint benchmark benchmark-loading benchmark-peer benchmark-speculation benchmark-serving benchmark-client benchmark-cluster benchmark-console benchmark-planner benchmark-faults calibrate screenshot clean
+.PHONY: run test test-full test-gpu lint benchmark benchmark-gpu benchmark-loading benchmark-peer benchmark-speculation benchmark-serving benchmark-client benchmark-cluster benchmark-console benchmark-planner benchmark-faults calibrate screenshot clean
 
 run: .venv/.engine
 	@$(BIN)/sparkconsole $(LAYOUT)
@@ -16,6 +16,11 @@ test: .venv/.dev $(LLAMA)
 test-full: .venv/.dev .venv/.clients $(LLAMA)
 	$(BIN)/pytest
 
+test-gpu: .venv/.dev
+	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit( \
+		f"torch {torch.__version__} sees no GPU; make test-full runs the kernels under the interpreter")'
+	$(MAKE) test-full
+
 lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -24,6 +29,9 @@ lint: .venv/.dev
 
 benchmark: .venv/.engine
 	$(BIN)/python -m benchmarks.engine
+
+benchmark-gpu: .venv/.dev
+	$(BIN)/python -m benchmarks.gpu $(OPTIONS)
 
 benchmark-loading: .venv/.dev
 	$(BIN)/python -m benchmarks.loading

@@ -72,7 +72,7 @@ def tiny_config(family, **changes):
 
 def random_tensors(config):
     torch.manual_seed(0)
-    return {name: _random(name, *kind, config) for name, kind in published_tensors(config).items()}
+    return {name: random_tensor(name, *kind, config) for name, kind in published_tensors(config).items()}
 
 
 def save_tiny(folder, family, **changes):
@@ -90,7 +90,7 @@ def save_tiny(folder, family, **changes):
     return folder
 
 
-def _random(name, dtype, shape, config):
+def random_tensor(name, dtype, shape, config):
     """Large enough that gates saturate and limits bite."""
     if name.endswith("tid2eid"):
         return torch.rand(shape[0], config["n_routed_experts"]).topk(shape[1]).indices
