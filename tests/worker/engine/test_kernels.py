@@ -273,6 +273,7 @@ def test_experts(native, kind, rows, held, heights, how):
         (2, 9, 3, 64, None, None),
         (2, 8, 2, 128, 37, None),
         (2, 4, 4, 40, 1, None),
+        (2, 70, 2, 64, None, None),
         (1, 7, 1, 576, None, Spacing(Track(32), 2, 1)),
         (1, 200, 1, 72, 300, Spacing(Track(), 4, 3)),
     ],

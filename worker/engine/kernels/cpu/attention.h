@@ -1,7 +1,7 @@
 // Attention straight from the pages. The keys of a tile of entries are transposed once, for all the queries
 // that share them, so that no sum crosses lanes. The softmax is kept up to date tile by tile.
 
-enum { TILE = SPAN * LANES, QUERY_STRIP = 6, BUNDLE_QUERIES = 192, SHORTEST_SPLIT = 128 };
+enum { TILE = SPAN * LANES, QUERY_STRIP = 6, BUNDLE_QUERIES = 192, SHORTEST_SPLIT = 128, FEWEST_SHARERS = 16 };
 
 typedef floats Span[SPAN];
 
@@ -14,7 +14,7 @@ typedef struct {
     float scale;
 } Attention;
 
-// Consecutive rows of one request.
+// Consecutive rows of one request, or consecutive heads of one KV head.
 typedef struct {
     int64_t first, count;
 } Bundle;
@@ -184,13 +184,14 @@ INLINE float *result_of(const Partials *partials, const Attention *job, int64_t 
     return partials->results + ((split * job->rows + row) * job->heads + head) * (job->cache->dim + 1);
 }
 
-// The queries of a bundle that share a KV head, over one split of its entries.
+// The queries of a bundle of rows and one of heads, over one split of their entries.
 static void attend_bundle(const Team *team, const Partials *partials, const Attention *job, Bundle bundle,
-                          int64_t kv_head, int64_t split) {
+                          Bundle heads, int64_t split) {
     const Cache *cache = job->cache;
     const int64_t *positions = job->paging->positions;
     const int64_t *pages = job->paging->page_table + job->paging->owners[bundle.first] * job->paging->table_width;
-    int64_t sharers = job->heads / cache->heads, count = bundle.count * sharers, dim = round_up(cache->dim, TILE);
+    int64_t kv_head = heads.first * cache->heads / job->heads;
+    int64_t count = bundle.count * heads.count, dim = round_up(cache->dim, TILE);
     int64_t from = first_seen(job, bundle.first), to = positions[bundle.first + bundle.count - 1] + 1;
     int64_t each = round_up(pieces(to - from, partials->splits), TILE);
     from += split * each;
@@ -202,7 +203,7 @@ static void attend_bundle(const Team *team, const Partials *partials, const Atte
     Softmax *softmaxes = (Softmax *)(blended + count * dim);
     memset(queries, 0, 2 * count * dim * sizeof(float));
     for (int64_t q = 0, row = bundle.first; q < count; row++)
-        for (int64_t head = kv_head * sharers; head < (kv_head + 1) * sharers; head++, q++) {
+        for (int64_t head = heads.first; head < heads.first + heads.count; head++, q++) {
             add_scaled(queries + q * dim, job->queries + row * job->stride + head * cache->dim, job->scale, cache->dim);
             softmaxes[q] = (Softmax){{0}, -FLT_MAX, first_seen(job, row), least(to, positions[row] + 1)};
         }
@@ -225,11 +226,18 @@ static void attend_bundle(const Team *team, const Partials *partials, const Atte
         }
     }
     for (int64_t q = 0, row = bundle.first; q < count; row++)
-        for (int64_t head = kv_head * sharers; head < (kv_head + 1) * sharers; head++, q++)
+        for (int64_t head = heads.first; head < heads.first + heads.count; head++, q++)
             finish(result_of(partials, job, split, row, head), blended + q * dim, softmaxes + q, cache->dim);
 }
 
-// Waits until every query and entry is there. With too few bundles for the threads, it splits their entries.
+// One of so many `slices` of each KV head's sharers.
+INLINE Bundle heads_of(int64_t index, int64_t slices, int64_t sharers) {
+    int64_t first = index * sharers / slices;
+    return (Bundle){first, (index + 1) * sharers / slices - first};
+}
+
+// Waits until every query and entry is there. With too few bundles for the threads, it divides the heads that
+// share entries, of which MLA has over a hundred. Only then does it split the entries, which must be merged.
 static Partials attend_in_parts(Team *team, const Attention *job) {
     Bundle *bundles = own_room(team, BUNDLES, job->rows * sizeof(Bundle));
     int64_t count = 0, longest = 0, kv_heads = job->cache->heads;
@@ -240,32 +248,34 @@ static Partials attend_in_parts(Team *team, const Attention *job) {
         longest = most(longest, job->paging->positions[r] + 1 - first_seen(job, r));
     }
     int64_t wanted = team->size > 1 ? pieces(4 * team->size, count * kv_heads) : 1;
-    Partials partials = {.splits = most(1, least(wanted, longest / SHORTEST_SPLIT))};
+    int64_t sharers = job->heads / kv_heads, slices = most(1, least(wanted, sharers / FEWEST_SHARERS));
+    Partials partials = {.splits = most(1, least(pieces(wanted, slices), longest / SHORTEST_SPLIT))};
     partials.results = shared_floats(team, PARTIALS, partials.splits * job->rows * job->heads * (job->cache->dim + 1));
     meet(team);
-    FOR_TASKS(tasks, team, partials.splits * kv_heads * count) {
+    FOR_TASKS(tasks, team, partials.splits * kv_heads * slices * count) {
         int64_t rest = tasks.current / count;
-        attend_bundle(team, &partials, job, bundles[tasks.current % count], rest % kv_heads, rest / kv_heads);
+        Bundle heads = heads_of(rest % (kv_heads * slices), slices, sharers);
+        attend_bundle(team, &partials, job, bundles[tasks.current % count], heads, rest / (kv_heads * slices));
     }
     meet(team);
     return partials;
 }
 
-// One row's values of [heads, dim] and, if wanted, each head's log-denominator.
-static void merge(float *values, float *weights, const Partials *partials, const Attention *job, int64_t row) {
-    int64_t dim = job->cache->dim;
-    for (int64_t head = 0; head < job->heads; head++, values += dim) {
-        const float *own = result_of(partials, job, 0, row, head);
-        float weight = own[dim];
+// This thread's share of the values, [rows, heads, dim], and if wanted of each head's log-denominator.
+static void merge(const Team *team, float *all_values, float *weights, const Partials *partials, const Attention *job) {
+    int64_t dim = job->cache->dim, queries = job->rows * job->heads;
+    FOR_OWN(q, team, queries) {
+        const float *own = partials->results + q * (dim + 1);
+        float *values = all_values + q * dim, weight = own[dim];
         memcpy(values, own, dim * sizeof(float));
         for (int64_t split = 1; split < partials->splits; split++) {
-            own = result_of(partials, job, split, row, head);
+            own += queries * (dim + 1);
             if (own[dim] == -INFINITY) continue;
             float both = fmaxf(weight, own[dim]) + log1pf(expf(-fabsf(weight - own[dim]))), share = expf(own[dim] - both);
 #pragma omp simd
             for (int64_t i = 0; i < dim; i++) values[i] += share * (own[i] - values[i]);
             weight = both;
         }
-        if (weights) weights[head] = weight;
+        if (weights) weights[q] = weight;
     }
 }

@@ -49,8 +49,9 @@ static void attention_block(Team *team, float *out, const float *x, int64_t rows
     }
     Attention job = {qkv, rows, heads, stride, cache, around->paging, 0, 1 / sqrtf((float)dim)};
     Partials partials = attend_in_parts(team, &job);
-    float *attended = qkv;
-    FOR_OWN(r, team, rows) merge(attended + r * heads * dim, NULL, &partials, &job, r);
+    float *attended = qkv;  // Every thread is done with the queries.
+    merge(team, attended, NULL, &partials, &job);
+    meet(team);
     project(team, out, attended, rows, block->output, NULL);
 }
 

@@ -172,7 +172,7 @@ static void work_on_attention(Team *team, const void *job) {
     const Attended *out = job;
     const Attention *it = &out->attention;
     Partials partials = attend_in_parts(team, it);
-    FOR_OWN(r, team, it->rows) merge(out->values + r * it->stride, out->weights + r * it->heads, &partials, it, r);
+    merge(team, out->values, out->weights, &partials, it);
 }
 
 int attend(Workspace *workspace, float *values, float *weights, const float *queries, int64_t rows, int64_t heads,
