@@ -12,13 +12,13 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks.common import check, scratch_state
 from benchmarks.loading import located
+from benchmarks.peer import describe
 from tests.support.ranks import ranks_of
 
 CHUNK_TOKENS = 256
 # llama-perplexity scores the second half of a chunk, and stores nothing further below a token's best logit.
 SCORED, RANGE = slice(CHUNK_TOKENS // 2, -1), 16
 MADE_HERE = {"Q8_0": "int8", "Q4_0": "int4"}
-TEXT = Path(__file__).parents[1] / "docs" / "architecture.md"
 
 
 def of_llama_cpp(program: Path, model: Path, text: Path, chunks: int, dump: Path) -> tuple[Tensor, Tensor]:
@@ -56,7 +56,8 @@ def main(arguments: argparse.Namespace, scratch: Path) -> bool:
             oracle = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
             exact = torch.cat([as_stored(oracle(chunk[None]).logits[0, SCORED]) for chunk in tokens])
         other, sources = divergence(exact, theirs), {path.name: (path, "auto")}
-        sources |= {f"our {ours}": (folder, ours) for kind, ours in MADE_HERE.items() if kind in path.name}
+        if ours := MADE_HERE.get(describe(path).kind):
+            sources[f"our {ours}"] = folder, ours
         for name, (source, quantization) in sources.items():
             with ranks_of(source, torch.bfloat16, quantization=quantization) as ranks:
                 logits = [ranks.logits(chunk, step_tokens=64)[SCORED] for chunk in tokens.tolist()]
@@ -70,9 +71,9 @@ def main(arguments: argparse.Namespace, scratch: Path) -> bool:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("llama_perplexity", type=Path)
+    parser.add_argument("text", type=Path, help="a file of prose")
     parser.add_argument("model", help="the hub id or folder that the files were made from")
     parser.add_argument("files", type=Path, nargs="+", help="GGUF files of a model that adds no start token")
-    parser.add_argument("--text", type=Path, default=TEXT)
     parser.add_argument("--chunks", type=int, default=8)
     parsed = parser.parse_args()
     with scratch_state() as scratch:

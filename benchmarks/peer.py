@@ -17,13 +17,14 @@ from functools import partial
 from pathlib import Path
 
 import gguf
-import psutil
 
 from benchmarks.common import check, scratch_state
 from benchmarks.launches import prompt, serving
 from benchmarks.serving import complete
 from sparkconsole.client import Client
 from worker.drivers.llamacpp import RPC_SERVERS
+from worker.engine.parallel.cores import usable_cores
+from worker.errors import SparkError
 from worker.ports import free_port
 
 PROMPT_TOKENS, DECODE_TOKENS, DEPTH, STREAMS = 512, 64, 4096, 8
@@ -94,10 +95,11 @@ class Contest:
         """It warms up by itself, and times only its calls of the model."""
         own = ["-m", self.model.path, "-p", prompt_tokens, "-n", new_tokens, "-r", 1, "-o", "json", *options]
         threads = [] if "-t" in options else ["-t", self.threads]
-        output = await asyncio.to_thread(
-            subprocess.check_output, [self.llama_bench, *map(str, own + threads)], stderr=subprocess.DEVNULL
-        )
-        return float(json.loads(output)[0]["avg_ts"])
+        command = [str(each) for each in (self.llama_bench, *own, *threads)]
+        run = await asyncio.to_thread(subprocess.run, command, capture_output=True, text=True)
+        if run.returncode:
+            raise SparkError(f"llama-bench failed: {run.stderr[-500:]}")
+        return float(json.loads(run.stdout)[0]["avg_ts"])
 
     async def bandwidth(self) -> float:
         environment = os.environ | {"OMP_NUM_THREADS": str(self.threads)}
@@ -206,7 +208,7 @@ if __name__ == "__main__":
     parser.add_argument("llama_bench", type=Path, help="built for this CPU, with its RPC server beside it")
     parser.add_argument("files", type=Path, nargs="+", help="GGUF files")
     parser.add_argument("--test", choices=TESTS, action="append", help="by default all")
-    parser.add_argument("--threads", type=int, default=psutil.cpu_count(logical=False))
+    parser.add_argument("--threads", type=int, default=usable_cores())
     parser.add_argument("--rounds", type=int, default=3, help="of decode")
     parser.add_argument("--long-rounds", type=int, default=3, help="of the other tests")
     parsed = parser.parse_args()
