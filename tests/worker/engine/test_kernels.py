@@ -1,5 +1,6 @@
 """The native kernels against the reference in float32, under each instruction set that this CPU has."""
 
+import ctypes
 import os
 import platform
 import resource
@@ -404,6 +405,21 @@ def test_the_library_is_built_once(monkeypatch):
     library = build.build_library()
     monkeypatch.delattr(subprocess, "run")
     assert build.build_library() == library
+
+
+def test_a_cache_folder_that_cannot_be_written_costs_no_speed(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
+    monkeypatch.setattr(build, "FLAGS", ["-O0", "-fPIC"])
+    monkeypatch.setattr(build, "SOURCE", tmp_path / "small.c")
+    build.SOURCE.write_text("int lanes(void) { return 7; }")
+    assert ctypes.CDLL(build.build_library()).lanes() == 7
+
+
+def test_a_node_that_the_system_refuses_is_named_once(capsys):
+    kernels = NativeKernels(build.build_library(), False, {900: {0}, 901: {0}})
+    kernels.pack([Matrix(noise(2, 64, 64))])
+    assert capsys.readouterr().out.count("notice: experts are not placed on their NUMA nodes") == 1
 
 
 def test_a_damaged_library_costs_one_start_its_speed(tmp_path, monkeypatch, capsys):

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import platform
 import shutil
 import time
 import zlib
@@ -21,18 +22,23 @@ LEAST_FREE_BYTES = 5 * 2**30
 
 class Shelf:
     def __init__(self, sources: Iterable[Path]) -> None:
-        """A source that has changed in any way gets a shelf of its own."""
+        """A source that has changed in any way gets a new shelf, in place of its last."""
         files = ((str(path.resolve()), path.stat()) for path in sources)
         stamps = sorted((name, it.st_ino, it.st_size, it.st_mtime_ns, it.st_ctime_ns) for name, it in files)
-        self._folder = cache_folder() / "quantised" / _digest(repr((FORMAT, stamps)))
+        # Nodes may share a home, and each have a copy of their own under the same path.
+        model = _digest(repr((platform.node(), [name for name, *_ in stamps])))
+        self._folder = cache_folder() / "quantised" / f"{model}-{_digest(repr((FORMAT, stamps)))}"
         self._has_room = True
+        for outdated in set(self._folder.parent.glob(f"{model}-*")) - {self._folder}:
+            shutil.rmtree(outdated, ignore_errors=True)
         with suppress(OSError):
             _clear_unused(self._folder.parent)
 
     def take(self, key: str, into: Tensor) -> bool:
         content, path = into.view(-1).numpy().data, self._folder / _digest(key)
-        with suppress(OSError), path.open("rb") as file:
+        with suppress(OSError):
             os.utime(path)
+        with suppress(OSError), path.open("rb") as file:
             return file.readinto(content) == len(content) and file.read() == _checksum(content)
         return False
 

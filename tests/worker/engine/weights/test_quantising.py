@@ -82,10 +82,12 @@ def test_the_next_start_takes_them_from_the_cache_unless_that_or_the_model_has_c
     assert start() == (logits, 2)
 
     os.utime(cut, (0, 0))
+    assert start() == (logits, 1)
+
     before = (shard := next(folder.glob("*.safetensors"))).stat()
     shard.write_bytes(shard.read_bytes())
     os.utime(shard, ns=(before.st_atime_ns, before.st_mtime_ns))
-    assert start() == (logits, count) and (cut.exists(), flipped.exists()) == (False, True)
+    assert start() == (logits, count) and not own.exists()
 
 
 def test_a_full_disk_costs_only_the_cache(tmp_path, monkeypatch, capsys):

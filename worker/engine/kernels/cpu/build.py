@@ -1,5 +1,6 @@
 """Compiles the kernel library for this CPU, once."""
 
+import atexit
 import fcntl
 import hashlib
 import os
@@ -41,32 +42,38 @@ THIS_CPU = target_of(platform.machine(), cpu_features())
 
 
 def build_library(target: list[str] = THIS_CPU) -> Path:
-    """OpenMP is tried at every start until it works, so that installing it is enough."""
-    compiler = shlex.split(os.environ.get("CC") or "cc")
-    if not (program := shutil.which(compiler[0])):
-        raise BuildError(f"there is no C compiler ({compiler[0]}); install gcc or clang")
-    folder = cache_folder() / "kernels"
-    errors = ""
+    """If the cache folder is full or read-only, the library lasts only as long as the process."""
+    with suppress(OSError):
+        return _built_in(cache_folder() / "kernels", target)
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        for threading in THREADING:
-            command = [*compiler, *FLAGS, *target, threading]
-            library = folder / f"{_fingerprint(command, Path(program))}.so"
-            with library.with_suffix(".lock").open("w") as lock:
-                fcntl.flock(lock, fcntl.LOCK_EX)
-                if not library.exists():
-                    errors = _compile(command, library)
-                if library.exists():
-                    return library
+        atexit.register(shutil.rmtree, scratch := tempfile.mkdtemp(), ignore_errors=True)
+        return _built_in(Path(scratch), target)
     except OSError as error:
         raise BuildError(f"cannot build the CPU kernels: {error}") from error
+
+
+def _built_in(folder: Path, target: list[str]) -> Path:
+    """OpenMP is tried at every start until it works, so that installing it is enough."""
+    compiler, errors = shlex.split(os.environ.get("CC") or "cc"), ""
+    if not (program := shutil.which(compiler[0])):
+        raise BuildError(f"there is no C compiler ({compiler[0]}); install gcc or clang")
+    folder.mkdir(parents=True, exist_ok=True)
+    for threading in THREADING:
+        command = [*compiler, *FLAGS, *target, threading]
+        if not (library := folder / f"{_fingerprint(command, Path(program))}.so").exists():
+            errors = _compile_once(command, library)
+        if library.exists():
+            return library
     first_error = next((line for line in errors.splitlines() if "error" in line), errors)
     raise BuildError(f"{compiler[0]} could not build the CPU kernels: {first_error}")
 
 
-def _compile(command: list[str], library: Path) -> str:
-    """Returns what the compiler said."""
-    with tempfile.TemporaryDirectory() as scratch:
+def _compile_once(command: list[str], library: Path) -> str:
+    """Returns what the compiler said. Other ranks wait for the first."""
+    with library.with_suffix(".lock").open("w") as lock, tempfile.TemporaryDirectory() as scratch:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if library.exists():
+            return ""
         draft = Path(scratch) / library.name
         result = subprocess.run(
             [*command, "-shared", SOURCE, "-o", draft, "-lm"],

@@ -50,6 +50,7 @@ class NativeKernels(Kernels):
         )  # Clang's OpenMP is not the one that torch has told.
         if nodes is None:
             nodes = numa.usable_nodes(torch.get_num_threads() if self.is_threaded else 1)
+        self.name += f" over {len(nodes)} NUMA nodes" * bool(nodes)
         self._packer = Packer(self._library, nodes)
         self._workspace = self._library.new_workspace(numa.as_struct(nodes))
         weakref.finalize(self, self._library.free_workspace, self._workspace).atexit = False

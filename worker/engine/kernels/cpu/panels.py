@@ -9,6 +9,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from worker.engine import report
 from worker.engine.kernels.cpu import structs
 from worker.engine.kernels.cpu.arena import HugePageArena
 from worker.engine.kernels.operands import Packed
@@ -46,7 +47,8 @@ class Packer:
         """Each of the NUMA `nodes` gets a share of every expert's rows, so all work on any choice of them."""
         self._library, self.lanes = library, int(library.lanes())
         self._anywhere = HugePageArena()
-        self._on_nodes = [HugePageArena(partial(_prefer, library, node)) for node in nodes]
+        self._on_nodes = [HugePageArena(partial(self._prefer, node)) for node in nodes]
+        self._was_refused = False
 
     def pack(self, matrices: Sequence[Matrix]) -> Panels:
         *stack, _, columns = matrices[0].shape
@@ -67,6 +69,15 @@ class Packer:
             [panels for _, panels in pieces],
             [each.scales for each in stacks if each.format == FP8 and each.scales is not None],
         )
+
+    def _prefer(self, node: int, region: Tensor) -> None:
+        if not (self._was_refused or self._library.prefer_node(region.data_ptr(), region.nbytes, node)):
+            self._was_refused = True
+            report.say(
+                report.NOTICE,
+                "experts are not placed on their NUMA nodes, which is slower: the system refuses mbind, "
+                "as Docker does without --cap-add SYS_NICE",
+            )
 
     def _share(self, rows: int, count: int, index: int) -> range:
         panels = share(-(-rows // self.lanes), count, index)
@@ -94,7 +105,3 @@ class Packer:
 def _as_stack(matrix: Matrix) -> Matrix:
     assert matrix.format != PLAIN or matrix.data.dtype == torch.bfloat16
     return matrix.apply(lambda each: (each if len(matrix.shape) > 2 else each[None]).contiguous())
-
-
-def _prefer(library: ctypes.CDLL, node: int, region: Tensor) -> None:
-    library.prefer_node(region.data_ptr(), region.nbytes, node)
