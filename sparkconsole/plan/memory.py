@@ -7,7 +7,7 @@ from functools import cached_property
 
 from sparkconsole.plan.hardware import GIGA
 from sparkconsole.plan.model.anatomy import Cache, Layer, Model
-from sparkconsole.plan.setup import Setup, Stage
+from sparkconsole.plan.setup import Drafting, Setup, Stage
 from worker.engine.messages import PAGE_TOKENS, Track
 from worker.engine.scheduler.cache import trail_pages
 
@@ -124,18 +124,23 @@ def _footprint(setup: Setup, stage: Stage) -> Footprint:
     table_bytes = anatomy.hidden * anatomy.vocabulary / 8 / setup.split.tp
     rank.split += stage.is_first * table_bytes * bits["embedding"]
     rank.split += (stage.is_last and not (anatomy.is_tied and stage.is_first)) * table_bytes * bits["head"]
-    if stage.is_last and setup.drafting and (draft := setup.drafting.model):
-        _add_layers(own := Footprint(0, 0), setup, stage, draft, draft.anatomy.kinds)
-        tables = draft.anatomy.weights()
-        own_tables = 0 if setup.drafting.shares_the_head else tables["embedding"] + tables["head"]
-        rank.draft = own.fixed + own_tables * draft.bits["head"] / 8 / setup.split.tp
-        rank.per_token, rank.host = rank.per_token + own.per_token, rank.host + own.host
+    if setup.drafting and setup.drafting.model:
+        _add_draft(rank, setup, stage, setup.drafting, setup.drafting.model)
     if anatomy.is_compressed and setup.engine.splits_evenly:
         rank.per_token *= COMPRESSED_POOL_WASTE
     if rank.host:
         ranks_here = setup.boxes[setup.nodes[stage.nodes.start].box]
         rank.host_total = GIGA * stage.machine.cpu.memory_gb / ranks_here
     return rank
+
+
+def _add_draft(rank: Footprint, setup: Setup, stage: Stage, drafting: Drafting, draft: Model) -> None:
+    _add_layers(own := Footprint(0, 0), setup, stage, draft, draft.anatomy.kinds)
+    share = 1 / setup.split.pp if drafting.is_staged else stage.is_last
+    embeds, tables = stage.is_first if drafting.is_staged else stage.is_last, draft.anatomy.weights()
+    held = 0 if drafting.shares_the_head else embeds * tables["embedding"] + stage.is_last * tables["head"]
+    rank.draft = share * own.fixed + held * draft.bits["head"] / 8 / setup.split.tp
+    rank.per_token, rank.host = rank.per_token + share * own.per_token, rank.host + share * own.host
 
 
 def _add_layers(rank: Footprint, setup: Setup, stage: Stage, model: Model, layers: Counter[Layer]) -> None:

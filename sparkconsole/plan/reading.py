@@ -151,6 +151,7 @@ def _builtin_drafting(speculation: Speculation, target: Model, asks_the_hub: boo
         model=_narrowed(model, quantization) if model and quantization in MADE_WHILE_LOADING else model,
         shares_the_head=drafting.shares_the_head and not is_a_copy,
         is_adaptive=settings.options.adaptive,
+        is_staged=settings.method == "draft",
     )
 
 

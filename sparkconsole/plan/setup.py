@@ -42,6 +42,7 @@ class Drafting:
     is_parallel: bool = False  # all its tokens come from one pass
     shares_the_head: bool = False  # with its target
     is_adaptive: bool = False  # it verifies only as many tokens as pay
+    is_staged: bool = False  # divided among the stages like its target, and not all on the last
 
     @property
     def tokens_per_step(self) -> float:

@@ -75,7 +75,13 @@ class Builtin(Driver):
                 f"kv_dtype: the built-in engine has no {layout.kv_dtype} cache; it has auto and fp8"
             )
         if layout.speculation:
-            settings_of(layout.speculation)
+            settings = settings_of(layout.speculation)
+            is_a_copy = settings.method == "draft" and not layout.speculation.draft
+            if is_a_copy and layout.quantization == "int4":
+                raise InputError(
+                    "speculation: the model is in int4, so a draft of itself would be no faster",
+                    "name a smaller model in speculation.draft, or set speculation.method to ngram",
+                )
 
     def check_node(self, layout: Layout, hardware: Hardware, ranks: int) -> None:
         """Ranks may share a device."""

@@ -151,18 +151,17 @@ def _dspark_mismatch(draft: Draft, target: ModelShape) -> str | None:
     if not (dspark := draft.dspark):
         return None
     own, depth, taps = draft.shape, target.num_hidden_layers, dspark.target_layer_ids
-    faults = {
-        f"its hidden_size is {own.hidden_size}, not {target.hidden_size}": own.hidden_size
-        != target.hidden_size,
-        f"its vocab_size is {own.vocab_size}, not {target.vocab_size}": own.vocab_size != target.vocab_size,
-        f"it taps layer {max(taps)}, counting from 0, and the target has {depth}": max(taps) >= depth,
-        # Some configs count the taps where others count the target's layers.
-        f"it was made for {dspark.target_depth} layers, not {depth}": dspark.target_depth
-        not in (None, depth, len(taps)),
-        f"its mask token, {dspark.mask_token_id}, is past the vocabulary": dspark.mask_token_id
-        >= own.vocab_size,
-    }
-    return next((fault for fault, holds in faults.items() if holds), None)
+    for size in ("hidden_size", "vocab_size"):
+        if getattr(own, size) != getattr(target, size):
+            return f"its {size} is {getattr(own, size)}, not {getattr(target, size)}"
+    if max(taps) >= depth:
+        return f"it taps layer {max(taps)}, counting from 0, and the target has {depth}"
+    # Some configs count the taps where others count the target's layers.
+    if dspark.target_depth not in (None, depth, len(taps)):
+        return f"it was made for {dspark.target_depth} layers, not {depth}"
+    if dspark.mask_token_id >= own.vocab_size:
+        return f"its mask token, {dspark.mask_token_id}, is past the vocabulary"
+    return None
 
 
 def _vocabulary_mismatch(draft: Draft, target: ModelShape, target_path: Path) -> str | None:

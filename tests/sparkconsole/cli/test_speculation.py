@@ -71,3 +71,8 @@ def test_a_draft_for_another_model_is_refused_before_its_weights_are_fetched(san
         env = {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": str(sandbox.folder / "hub")}
         assert "does not match its target" in sandbox.refused("up", "tiny", status=2, env=env)
     assert "config.json" in hub.downloads and "model.safetensors" not in hub.downloads
+
+
+def test_a_model_in_int4_is_refused_as_its_own_draft(sandbox, tiny_model):
+    sandbox.write_layout(tiny_model, top='quantization = "int4"\nspeculation = {method = "draft"}')
+    assert "a draft of itself would be no faster" in sandbox.refused("up", "tiny", status=2)

@@ -52,6 +52,15 @@ def test_drafts_have_their_published_sizes(sandbox):
     assert 2 * rank.draft == pytest.approx(10.9 * GB, rel=0.02)
 
 
+def test_the_built_in_engines_draft_model_is_divided_among_the_stages(sandbox):
+    def drafts(stages):
+        settings = "speculation.method=draft", f"parallel.pp={stages}", "cluster.hardware=gb10"
+        return [rank.draft for rank in forecast_of("local", *settings).memory.stages]
+
+    [whole], (first, last) = drafts(1), drafts(2)
+    assert first + last == pytest.approx(whole) and 0.3 < first / whole < 0.7
+
+
 FAMILIES = [
     "llama", "mistral", "mixtral", "phi3", "gpt2", "granitemoe", "qwen2_moe", "qwen3_moe", "qwen3_next",
     "qwen3_5_text", "qwen3_5_moe_text", "gemma2", "gemma3_text", "llama4_text", "gpt_oss", "deepseek_v3",
