@@ -16,11 +16,11 @@ from worker.engine.speculation.costs import Outlook, StepCosts
 from worker.engine.speculation.drafters import Drafter
 from worker.engine.speculation.lookup import Lookup
 
-# The chance of a guess before any has been seen, and when a draft that does not pay gets another try.
+# The chance of a guess before any has been seen, and when a draft that does not pay is on trial.
 FIRST_HOPE, BEST_HOPE = 0.7, 0.9
 # Over about so many steps a request's hope is remembered.
 HOPE_MEMORY = 6
-# Such tries take at most this share of the time, and at most so many steps' worth is saved up for them.
+# Such trials take at most this share of the time. So many steps' worth is saved up, or what one costs.
 TRIAL_SHARE, SAVED_STEPS = 0.015, 8
 # What the draft spends on catching up must be repaid within so many tokens.
 HORIZON_TOKENS = 256
@@ -56,6 +56,7 @@ class Stream:
     hope: float  # the usual chance of its recent guesses
     record: Record = field(default_factory=lambda: Record(REQUEST_MEMORY))
     round: Round | None = None
+    is_on_trial: bool = False  # until a first guess fails, since those that pass pay for the next
 
 
 @dataclass
@@ -78,7 +79,7 @@ class Speculator:
         self._calibration = Calibration()
         self._streams: dict[Request, Stream] = {}
         self._hope = FIRST_HOPE
-        self._trial_s = 0.0
+        self._saved_s = self._saving_for_s = 0.0
 
     def consult(self, requests: list[Request], most: int, spare_pages: int) -> list[tuple[Request, Chunk]]:
         """A step for the draft, or nothing once the requests' guesses are ready."""
@@ -94,18 +95,20 @@ class Speculator:
 
     def take(self, proposals: dict[Request, list[Guess]]) -> None:
         """Admits those of the new guesses that pay."""
-        offers = []
+        offers, fewest = [], []
         for request, guesses in proposals.items():
             if guesses and (stream := self._streams.get(request)) and stream.round:
                 chances = [self._calibration.chance(guess, stream.record) for guess in guesses]
                 stream.hope += (chances[0] - stream.hope) / HOPE_MEMORY
                 self._hope += (chances[0] - self._hope) / REQUEST_MEMORY**2
                 offers.append((stream.round, guesses, stream.round.extended_by(chances)))
+                # A drawn guess teaches nothing unless it is verified.
+                fewest.append(int(stream.is_on_trial and not stream.round.admitted))
         counts = [len(chances) for *_, chances in offers]
         if self.costs and offers:
             _, counts = offers[0][0].outlook(self.costs).widened([chances for *_, chances in offers])
         is_serial = isinstance(self.proposer, Drafter) and self.proposer.is_serial
-        for (each, guesses, chances), count in zip(offers, counts, strict=True):
+        for (each, guesses, chances), count in zip(offers, map(max, counts, fewest), strict=True):
             each.admitted += guesses[:count]
             each.chances += chances[:count]
             each.next_in_line = guesses[count] if guesses[count:] else None
@@ -129,6 +132,7 @@ class Speculator:
                 self._calibration.add(guess, stream.record, guess.id == token)
             if position < num_verified and guess.id == token:
                 self.tally.accepted[position] += 1
+        stream.is_on_trial &= not num_verified or len(tokens) > 1
         self.tally.drafts += bool(num_verified)
         self.tally.drafted_tokens += num_verified
 
@@ -142,7 +146,8 @@ class Speculator:
         if not costs:
             return
         if not step.is_for_draft:
-            self._trial_s = min(self._trial_s + TRIAL_SHARE * seconds, SAVED_STEPS * costs(len(step.chunks)))
+            most_s = max(SAVED_STEPS * costs(len(step.chunks)), self._saving_for_s)
+            self._saved_s = min(self._saved_s + TRIAL_SHARE * seconds, most_s)
         if was_alone and all(len(chunk.tokens) == chunk.num_logits for chunk in step.chunks):
             costs.observe(sum(chunk.num_logits for chunk in step.chunks), seconds)
 
@@ -160,18 +165,28 @@ class Speculator:
         if not (self.costs and self.draft_costs and asking):
             return list(asking)
         outlook = next(iter(asking.values())).outlook(self.costs)
-        hopes = {request: self._streams[request].hope for request in asking}
+        streams = {request: self._streams[request] for request in asking}
+        hopes = {request: BEST_HOPE if each.is_on_trial else each.hope for request, each in streams.items()}
         chosen, seconds = self._paying(drafter, self.draft_costs, outlook, asking, hopes)
         if not (chosen or outlook.drafting_s):
             hopes = dict.fromkeys(asking, BEST_HOPE)
             chosen, seconds = self._paying(drafter, self.draft_costs, outlook, asking, hopes)
             price = self.draft_costs(sum(drafter.block_size + drafter.backlog(each) for each in chosen))
-            if not chosen or price > self._trial_s:
+            price += self.costs(outlook.rows + len(chosen)) - self.costs(outlook.rows)
+            if not (chosen and self._spend(price)):
                 return []
-            self._trial_s -= price
+            for request in chosen:
+                streams[request].is_on_trial = True
         for request in chosen:
             asking[request].drafting_s += seconds / len(chosen)
         return chosen
+
+    def _spend(self, price_s: float) -> bool:
+        if price_s > self._saved_s:
+            self._saving_for_s = price_s
+            return False
+        self._saved_s, self._saving_for_s = self._saved_s - price_s, 0
+        return True
 
     @staticmethod
     def _paying(
