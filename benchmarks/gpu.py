@@ -145,6 +145,8 @@ def compare(name: str, folder: Path, bytes_per_s: float, options: argparse.Names
             print(f"  {peer} did not run: {error}")
     shutil.rmtree(folder)
 
+    if "quantization_config" in config:
+        print("  transformers has unpacked the weights to bfloat16, and so reads more than the others")
     for engine, own in found.items():
         print(f"  {engine:14} decode {own['decode']:7.1f}   prefill {own['prefill']:7.0f}")
     decode = found["built-in"]["decode"]

@@ -1,5 +1,6 @@
 """The real scheduler over ranks that are made of integers."""
 
+import asyncio
 import random
 from collections import Counter, deque
 
@@ -8,8 +9,10 @@ from worker.engine.scheduler.cache import CacheManager, trail_pages
 from worker.engine.scheduler.pages import PagePool
 from worker.engine.scheduler.request import Request
 from worker.engine.scheduler.scheduler import Limits, Scheduler
+from worker.engine.speculation.costs import StepCosts
 from worker.engine.speculation.drafters import BlockDrafter, SerialDrafter
 from worker.engine.speculation.lookup import Lookup
+from worker.engine.speculation.rehearsal import rehearse
 from worker.engine.speculation.speculator import Speculator
 from worker.spec.draft import Dspark
 
@@ -74,6 +77,7 @@ class Rig:
             cache, Limits(max_requests, step_tokens, beside_streams, depth, looks_ahead), self.speculator
         )
         self.main, self.trailing, self.method, self.skill = main, trailing, method, skill
+        self.draws = False  # whether its guesses come with odds
         self.in_flight, self._slots, self._draft_slots, self._luck = deque(), {}, {}, random.Random(0)
 
     def add(self, prompt, max_tokens=1, **fields):
@@ -104,11 +108,15 @@ class Rig:
         self._chosen = [token.id for each in tokens for token in each]
         return Sampled(step_id=step.id, tokens=tokens)
 
+    async def respond(self, step):
+        return self.answer(step)
+
     def guessed(self, chunk, text):
         text = list(text[: len(text) + 1 - chunk.num_logits])
         for _ in range(chunk.num_logits):
             text.append(next_token(text) + (self._luck.random() > self.skill))
-        return [Guess(id=token, confidence=0.7) for token in text[len(text) - chunk.num_logits :]]
+        guessed = text[len(text) - chunk.num_logits :]
+        return [Guess(id=token, confidence=0.7, odds=[(token, 1)] * self.draws) for token in guessed]
 
     def finish(self):
         return list(iter(self.advance, None))
@@ -179,7 +187,12 @@ def random_rig(draw, **tracks):
     spans = ((7, 16), (1, 6), (1, 50), (1, 30), (1, 4), (0, 16))
     pages, *others = (draw.randint(*span) for span in spans)
     others[3] = 1 if tracks.get("looks_ahead") else others[3]
-    return Rig(-(-pages * PAGE_TOKENS // tracks.get("page_tokens", PAGE_TOKENS)), *others, **tracks)
+    rig = Rig(-(-pages * PAGE_TOKENS // tracks.get("page_tokens", PAGE_TOKENS)), *others, **tracks)
+    if rig.speculator and draw.random() < 0.5:
+        asyncio.run(rehearse(rig.speculator, rig.respond, rig.scheduler.limits, is_on_gpus=False))
+        rig.speculator.costs = StepCosts({1: 10, 16: draw.choice([11, 25, 60])})
+        rig.speculator.draft_costs = StepCosts({1: 1, 16: draw.choice([1.1, 3, 9])})
+    return rig
 
 
 def random_prompt(draw, earlier):

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from worker.engine.messages import Chunk, Track, Trail
-from worker.engine.stepping.transfers import upload
+from worker.engine.transfers import upload
 
 NamedTensors = dict[str, Tensor]
+MOST_CAPTURED_ROWS = 16  # of one request, in a step that a GPU replays
 TAP = "tap "  # and a layer's number name that layer's output
 
 

@@ -12,6 +12,7 @@ from worker.engine.config import EngineConfig, launch_secret
 from worker.engine.messages import Allocated, Joined, Loaded, Roster, Sampled, Step, Token, codec
 from worker.engine.scheduler.request import Request
 from worker.engine.scheduler.scheduler import Scheduler
+from worker.engine.scheduler.warming import warm_up
 from worker.engine.sizing import new_scheduler
 from worker.engine.speculation.rehearsal import rehearse
 from worker.errors import SparkError
@@ -40,10 +41,10 @@ class Ranks:
         scheduler, allocate = new_scheduler(self._config, context, loaded)
         self._send(allocate, self._outboxes)
         await self._from_each(Allocated)
+        if is_on_gpus := all(rank.is_on_gpu for rank in loaded):
+            await warm_up(scheduler, self._run)
         if scheduler.speculator and self._config.adaptive:
-            await rehearse(
-                scheduler.speculator, self._run, self._config.max_requests, self._config.step_tokens
-            )
+            await rehearse(scheduler.speculator, self._run, scheduler.limits, is_on_gpus)
         return scheduler
 
     def send_to_first_stage(self, message: Message) -> None:

@@ -1,7 +1,7 @@
 """From logits to tokens."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import accumulate, pairwise, zip_longest
 
@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from worker.engine.messages import Guess, Logprobs, Sampling, Steering, Step, Token
-from worker.engine.stepping.transfers import upload
+from worker.engine.messages import Chunk, Guess, Logprobs, Sampling, Steering, Step, Token
+from worker.engine.transfers import upload
 
 # Dividing by less overflows, and gives the greedy token anyway.
 LOWEST_TEMPERATURE = 1e-4
@@ -89,6 +89,12 @@ def sample(logits: Tensor, step: Step, chosen: list[int] | None = None) -> list[
 
     ends = accumulate((chunk.num_logits for chunk in step.chunks), initial=0)
     return [list(tokens(range(*each))) for each in pairwise(ends)]
+
+
+def chooser(chunk: Chunk, step_id: int) -> Callable[[Tensor, int], Guess]:
+    """For a draft's chunk: from logits and the number of their row to a guess."""
+    first = chunk.start + len(chunk.tokens) - chunk.num_logits
+    return lambda logits, row: guess(logits, chunk.sampling, first + row, step_id)
 
 
 def guess(logits: Tensor, sampling: Sampling, position: int, step_id: int) -> Guess:

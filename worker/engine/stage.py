@@ -11,14 +11,14 @@ from torch import Tensor
 from worker.engine.batch import TAP, Batch, NamedTensors
 from worker.engine.config import EngineConfig
 from worker.engine.layers.context import LayerContext
-from worker.engine.messages import Allocate, Chunk, Guess, Sampled, Step, Track
+from worker.engine.messages import Allocate, Guess, Sampled, Step, Track
 from worker.engine.models import FAMILIES, Model
 from worker.engine.models.dspark import DsparkDraft
-from worker.engine.sampler import guess, rows_of, sample
+from worker.engine.sampler import chooser, rows_of, sample
 from worker.engine.stepping.fixed_batch import Pages
 from worker.engine.stepping.graphs import Capture, ReplayingStepper, Stepper
 from worker.engine.stepping.sampling import choose_all
-from worker.engine.stepping.transfers import download, upload
+from worker.engine.transfers import download, upload
 from worker.engine.weights.opening import open_checkpoint
 from worker.spec.draft import Draft
 from worker.spec.sharding import shard_of
@@ -109,7 +109,7 @@ class Stage:
         logits = outputs["logits"][:, : self.context.shape.vocab_size].split(counts)
         hidden = outputs["hidden"].split(counts) if self._dspark else logits
         for chunk, own, states in zip(step.chunks, logits, hidden, strict=True):
-            choose = _chooser(chunk, step.id)
+            choose = chooser(chunk, step.id)
             if self._dspark:
                 guesses.append(list(self._dspark.heads.guesses(chunk.tokens[0], own, states, choose)))
             else:
@@ -130,8 +130,3 @@ class Stage:
         return self.context.for_draft(
             draft.shape, shard, open_checkpoint(draft.path, draft.shape, quantization)
         )
-
-
-def _chooser(chunk: Chunk, step_id: int) -> Callable[[Tensor, int], Guess]:
-    first = chunk.start + len(chunk.tokens) - chunk.num_logits
-    return lambda logits, row: guess(logits, chunk.sampling, first + row, step_id)

@@ -124,7 +124,8 @@ def test_a_killed_rank_fails_the_open_answer_with_its_name(sandbox, tiny_model, 
 
 def test_without_a_terminal_it_answers_once_and_stops(sandbox, tiny_model):
     sandbox.write_layout(tiny_model, hosts=["local"])
-    result = sandbox.run("tiny", env={"CC": "no-such-cc", "XDG_CACHE_HOME": str(sandbox.folder / "cache")})
+    env = {"CC": "no-such-cc", "XDG_CACHE_HOME": str(sandbox.folder / "cache"), "CUDA_VISIBLE_DEVICES": ""}
+    result = sandbox.run("tiny", env=env)
     assert result.stdout.strip() and " tok/s" in result.stderr
     assert "note: running on plain torch, which is slower: there is no C compiler" in result.stderr
     sandbox.assert_nothing_left()

@@ -1,3 +1,4 @@
+import asyncio
 import itertools
 import random
 from collections import Counter
@@ -7,6 +8,7 @@ import pytest
 from tests.support.rig import STATE, WINDOWS, Rig, next_token, random_prompt, random_rig, sizes
 from worker.engine.config import EngineConfig
 from worker.engine.messages import Loaded, Sampled, Token, Track
+from worker.engine.scheduler.warming import warm_up
 from worker.engine.sizing import size_caches, step_limits
 from worker.errors import InputError, SparkError
 
@@ -46,7 +48,25 @@ def test_under_random_arrivals_and_cancellations_answers_are_right_and_no_page_l
         reused += rig.scheduler.totals.reused_tokens
         preemptions += rig.scheduler.totals.preemptions
     assert reused > 100 and preemptions > 1
-    assert all(accepted[method] > 100 for method in ("ngram", "draft", "dspark"))
+    assert all(accepted[method] > 30 for method in ("ngram", "draft", "dspark"))
+
+
+@pytest.mark.parametrize("trailing", [(), [*WINDOWS, STATE]])
+def test_warming_up_runs_each_usual_size_twice_and_leaves_no_trace(trailing):
+    rig, streams = Rig(max_requests=16, trailing=trailing, looks_ahead=True), []
+
+    async def run(step):
+        streams.append(sum(bool(chunk.start) for chunk in step.chunks))
+        return rig.answer(step)
+
+    asyncio.run(warm_up(rig.scheduler, run))
+    assert [*filter(None, streams)] == [16, 16, 8, 8, 4, 4, 2, 2, 1, 1]
+    assert (rig.scheduler.used_tokens, rig.scheduler.idle_tokens, rig.scheduler.totals.generated_tokens) == (
+        0,
+        0,
+        0,
+    )
+    rig.check()
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -9,30 +9,32 @@ from contextlib import ExitStack
 from worker.engine.messages import Step
 from worker.engine.scheduler.cache import CacheManager
 from worker.engine.scheduler.request import Request
+from worker.engine.scheduler.scheduler import Limits
 from worker.engine.speculation.costs import StepCosts
 from worker.engine.speculation.drafters import Drafter
 from worker.engine.speculation.speculator import Speculator
 
 SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64)
-REPEATS = 2
+# On a GPU a size's first step compiles its kernels, and the second is captured.
+REPEATS, REPEATS_ON_GPUS = 2, 4
 # A router spreads different tokens over more experts. Every vocabulary has so many.
 TOKENS = range(32)
 
 Run = Callable[[Step], Awaitable[object]]
 
 
-async def rehearse(speculator: Speculator, run: Run, max_requests: int, step_tokens: int) -> None:
+async def rehearse(speculator: Speculator, run: Run, limits: Limits, is_on_gpus: bool) -> None:
     """Gives the speculator its costs."""
     each = 1 + speculator.tokens
 
     async def measure(cache: CacheManager, drafter: Drafter | None = None) -> StepCosts:
         is_in_blocks = drafter and not drafter.is_serial
         height = drafter.block_size if drafter and is_in_blocks else each
-        count = min(max_requests, cache.main.num_free // cache.main.track.pages_for(1 + height))
+        count = min(limits.max_requests, cache.main.num_free // cache.main.track.pages_for(1 + height))
         sizes = [height * blocks for blocks in (1, 2, 4, 8)] if is_in_blocks else SIZES
-        sizes = [size for size in sizes if size <= min(step_tokens, count * height)]
+        sizes = [size for size in sizes if size <= min(limits.step_tokens, count * height)]
         if not sizes:
-            return StepCosts({1: 1})
+            return StepCosts({1: 1})  # No guess would fit in a step or in the cache.
         with ExitStack() as stack:
             requests = [Request([0, 0], 1) for _ in range(math.ceil(sizes[-1] / height))]
             for request in requests:
@@ -41,7 +43,7 @@ async def rehearse(speculator: Speculator, run: Run, max_requests: int, step_tok
             firsts = [cache.extend(request, 1) for request in requests]
             await run(Step(id=0, chunks=firsts, is_for_draft=bool(drafter and drafter.is_serial)))
             seconds = dict.fromkeys(sizes, math.inf)
-            for size in sizes * REPEATS:
+            for size in sizes * (REPEATS_ON_GPUS if is_on_gpus else REPEATS):
                 step = _step(cache, requests, size, height, drafter)
                 started = time.perf_counter()
                 await run(step)

@@ -13,11 +13,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from worker.engine.batch import Batch, Paging, Recurrences, Spacing, Span
+from worker.engine.batch import MOST_CAPTURED_ROWS, Batch, Paging, Recurrences, Spacing, Span
 from worker.engine.messages import Chunk, Track
-from worker.engine.stepping.transfers import staged
+from worker.engine.transfers import staged
 
-MOST_ROWS_EACH, MOST_ROWS = 16, 256
+MOST_ROWS = 256
 LEAST_CONTEXT = 1024
 REQUESTS_STEP = 8
 
@@ -43,7 +43,7 @@ def size_of(chunks: Sequence[Chunk]) -> Size | None:
         _power_of_two(max(chunk.num_logits for chunk in chunks)),
         _power_of_two(max(LEAST_CONTEXT, *(chunk.start + chunk.num_logits for chunk in chunks))),
     )
-    return size if size.rows_each <= MOST_ROWS_EACH and size.rows <= MOST_ROWS else None
+    return size if size.rows_each <= MOST_CAPTURED_ROWS and size.rows <= MOST_ROWS else None
 
 
 @dataclass(frozen=True)
@@ -70,9 +70,12 @@ class Buffer:
         arrays, end = _padded(chunks, self.size, self.pages), 0
         if not self._places:
             for key, array in arrays.items():
-                self._places[key] = slice(end, end := end + array.size), array.shape
+                self._places[key] = slice(end, end + array.size), array.shape
+                end += array.size + array.size % 2  # Triton compiles anew for what is not at 16 bytes.
             self._values = torch.empty(end, dtype=torch.int64, device=self.pages.device)
-        joined = np.concatenate([array.ravel() for array in arrays.values()])
+        joined = np.zeros(len(self._values), np.int64)
+        for key, array in arrays.items():
+            joined[self._places[key][0]] = array.ravel()
         self._values.copy_(staged(joined, self.pages.device), non_blocking=True)
 
     def __getitem__(self, key: Hashable) -> Tensor:

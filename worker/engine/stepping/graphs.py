@@ -11,6 +11,7 @@ from worker.engine import report
 from worker.engine.batch import Batch, NamedTensors
 from worker.engine.layers.context import LayerContext
 from worker.engine.messages import Chunk
+from worker.engine.parallel.group import TensorGroup
 from worker.engine.stepping.fixed_batch import MOST_ROWS, Buffer, FixedBatch, Pages, Size, size_of
 
 Work = Callable[[], None]
@@ -73,34 +74,46 @@ class ReplayingStepper(Stepper):
 
 
 class CudaGraphs:
-    """Work that cannot be captured runs as it is, padding and all, so that it still matches other ranks'."""
+    """NCCL wants a collective captured by all ranks or by none. So if one fails, all go on without."""
 
-    def __init__(self) -> None:
+    def __init__(self, group: TensorGroup, device: torch.device) -> None:
+        self._is_so_anywhere = partial(_is_so_anywhere, group, device)
         self._pool, self._has_failed = torch.cuda.graph_pool_handle(), False
 
     def __call__(self, work: Work) -> Work:
         if self._has_failed:
             return work
-        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+        graph, stream, has_failed = torch.cuda.CUDAGraph(), torch.cuda.current_stream(), False
         try:
             # NCCL's watchdog, in a thread of its own, calls CUDA meanwhile.
             with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
                 work()
-        except RuntimeError as error:
+        except (RuntimeError, report.PeerLostError) as error:
             torch.cuda.set_stream(stream)  # A capture that fails at its end does not go back to it.
-            self._has_failed, cause = True, str(error).strip().partition("\n")[0]
-            report.say(report.NOTICE, f"decoding without CUDA graphs, which is slower: {cause}")
-            return work
-        return graph.replay
+            has_failed = True
+            _say_why_not(str(error.__cause__ or error).strip().partition("\n")[0])
+        self._has_failed = self._is_so_anywhere(has_failed)
+        return work if self._has_failed else graph.replay
 
 
 def capture_for(context: LayerContext[Any]) -> Capture | None:
     """Once the weights are loaded. A stage's ranks must all pad their steps, or none."""
-    if context.device.where.type != "cuda" or not context.group.is_capturable:
+    group, device = context.group, context.device.where
+    if device.type != "cuda" or context.experts_device:
         return None
-    is_able = context.kernels.is_capturable and not context.experts_device
-    unable = context.group.all_reduce(torch.tensor([float(not is_able)], device=context.device.where))
-    return None if unable.item() else CudaGraphs()
+    if not group.is_capturable:
+        _say_why_not("a stage's ranks share a GPU")
+        return None
+    is_ruled_out = _is_so_anywhere(group, device, not context.kernels.is_capturable)
+    return None if is_ruled_out else CudaGraphs(group, device)
+
+
+def _is_so_anywhere(group: TensorGroup, device: torch.device, is_so_here: bool) -> bool:
+    return bool(group.all_reduce(torch.tensor([float(is_so_here)], device=device)).item())
+
+
+def _say_why_not(cause: str) -> None:
+    report.say(report.NOTICE, f"decoding without CUDA graphs, which is slower: {cause}")
 
 
 def _room(tensors: NamedTensors, name: str, like: Tensor) -> Tensor:

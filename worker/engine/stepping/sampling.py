@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from worker.engine.sampler import DRAFT_CANDIDATES, Row
-from worker.engine.stepping.transfers import upload
+from worker.engine.transfers import upload
 
 
 def choose_all(logits: Tensor, rows: Sequence[Row]) -> Tensor:
@@ -34,6 +34,8 @@ def choose_all(logits: Tensor, rows: Sequence[Row]) -> Tensor:
         probabilities = _after_verdicts(probabilities, rows)
     cumulative = probabilities.cumsum(1)
     drawn = torch.searchsorted(cumulative, cumulative[:, -1:] * uniform).clamp(max=logits.shape[1] - 1)
+    # A GPU's running sum is not quite flat over zeros, and so could give a token that is ruled out.
+    drawn = torch.where(probabilities.gather(1, drawn) > 0, drawn, probabilities.argmax(1, keepdim=True))
     return torch.where(is_greedy[:, 0] > 0, greediest, drawn[:, 0])
 
 

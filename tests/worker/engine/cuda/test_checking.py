@@ -89,6 +89,17 @@ def test_a_product_is_tried_with_its_format_and_the_reference_reads_what_was_pac
     assert_is_the_reference(kernels, getattr(trials, methods[-1]), format="Q4_0")
 
 
+def test_a_product_that_is_wrong_only_in_wide_tiles_is_caught(only):
+    class Miscompiling(Faulty):
+        def launch(self, *arguments, **constants):
+            (super() if constants.get("OUTPUTS") == 64 else self._sound).launch(*arguments, **constants)
+
+    only()
+    kernels = checked_kernels(Miscompiling("_multiply", drift), DEVICE, torch.float32)
+    kernels.pack([Samples(DEVICE, torch.float32).matrix(MXFP4, 16, 32)])
+    assert kernels.replaced == ["linear"]
+
+
 def test_a_ptxas_that_predates_the_gb10_is_named_once(monkeypatch, capsys):
     class Compiling(Recorder):
         def launch(self, *arguments, **constants):

@@ -7,6 +7,8 @@ from itertools import chain, product
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from tests.support.gpus import Recorder
 from tests.support.ranks import Ranks
@@ -63,6 +65,20 @@ MORE_LAYOUTS = {
 }
 
 
+class OffTheHost(TorchDispatchMode):
+    def __torch_dispatch__(self, operation, types, arguments=(), keywords=None):
+        out = operation(*arguments, **keywords or {})
+        tensors = [each for each in tree_leaves((arguments, keywords, out)) if isinstance(each, torch.Tensor)]
+        assert all(each.is_meta for each in tensors), f"{operation} touches the host in a captured step"
+        return out
+
+
+def capture(work):
+    with OffTheHost():
+        work()
+    return lambda: None
+
+
 def run_steps(gpu, model, dtype=torch.bfloat16, has_fp8_cache=False, **split):
     """Of the last rank: a prompt in two chunks, one stream, a few rows as in verifying, and two streams."""
     config, parallel = real_config(model), Parallel(**split)
@@ -74,7 +90,7 @@ def run_steps(gpu, model, dtype=torch.bfloat16, has_fp8_cache=False, **split):
     with ThreadPoolExecutor(1) as threads, torch.inference_mode():
         settings = EngineConfig(model=model)
         ranks = Ranks(settings, [[Stage(settings, 0, context)]], threads)
-        ranks.restart(step_tokens=512, context=1024)
+        ranks.restart(capture=capture, step_tokens=512, context=1024)
         for length, num_steps in ((600, 4), (8, 2)):
             ranks.add([[length] * length], 9)
             for _ in range(num_steps):

@@ -2,6 +2,7 @@
 
 import random
 from itertools import product
+from unittest.mock import MagicMock
 
 import pytest
 import torch
@@ -20,7 +21,8 @@ from worker.engine.kernels import Kernels
 from worker.engine.kernels.cuda.kernels import TritonKernels
 from worker.engine.layers.context import Device
 from worker.engine.messages import Allocate, Chunk, Sampling, Step, Trail
-from worker.engine.parallel.group import NcclGroup
+from worker.engine.parallel.group import NcclGroup, TensorGroup
+from worker.engine.report import PeerLostError
 from worker.engine.stage import Stage
 from worker.engine.stepping.graphs import CudaGraphs
 
@@ -140,10 +142,29 @@ def test_ranks_that_pad_share_the_tokens_of_a_step_that_went_ahead(tmp_path):
     assert_eager_answers(tmp_path, "deepseek_v3", None, "tp2 ep dcp2", device, lambda work: work)
 
 
+@pytest.mark.parametrize(
+    "failure", [None, torch.OutOfMemoryError("full"), PeerLostError("full"), "elsewhere"]
+)
+def test_if_one_ranks_capture_fails_none_replays(monkeypatch, capsys, failure):
+    class Pair(TensorGroup):
+        def all_reduce(self, x):
+            return x + (failure == "elsewhere")
+
+    def work():
+        if isinstance(failure, Exception):
+            raise failure
+
+    for name in ("graph_pool_handle", "CUDAGraph", "current_stream", "set_stream", "graph"):
+        monkeypatch.setattr(torch.cuda, name, MagicMock())
+    capture = CudaGraphs(Pair(), CPU)
+    assert [capture(work) is work for _ in range(2)] == [bool(failure)] * 2
+    assert capsys.readouterr().out.count("without CUDA graphs") == isinstance(failure, Exception)
+
+
 @pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU")
 @pytest.mark.parametrize("method", [None, "ngram", "draft", "dspark"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_cuda_graphs_give_the_eager_tokens(tmp_path, capsys, family, method):
     device = Device(DEVICE, TritonKernels(gpu_at_hand()))
-    assert_eager_answers(tmp_path, family, method, "", device, CudaGraphs())
+    assert_eager_answers(tmp_path, family, method, "", device, CudaGraphs(TensorGroup(), DEVICE))
     assert "without CUDA graphs" not in "".join(capsys.readouterr())

@@ -42,6 +42,12 @@ def test_linear_with_a_neighbours_columns_in_its_blocks(format, dtype):
     )
 
 
+@pytest.mark.parametrize("format", FORMATS)
+def test_linear_in_wide_tiles(format):
+    kernels = TritonKernels(gpu_at_hand(processors=1))
+    assert_agrees(trials.linear, torch.bfloat16, kernels, format=format, rows=[2], outputs=[200], inputs=256)
+
+
 @pytest.mark.parametrize("block", [(32, 32), (8, 128), (16, 48)])
 def test_fp8_blocks_of_any_size(block):
     assert_agrees(

@@ -1,8 +1,10 @@
 import random
 
+import httpx
 import pytest
 
-from tests.support.drafts import Twin
+from tests.support.drafts import DSPARK_TINY, Twin
+from tests.support.engine import running_engine
 from tests.support.families import KIMI_K3, TINY, save_tiny
 from tests.support.ranks import ranks_of, split_of
 from worker.engine.messages import Sampling
@@ -83,3 +85,22 @@ def test_a_draft_may_pad_its_vocabulary_differently(tmp_path, vocab_size):
         with ranks_of(target, settings=settings) as ranks:
             found.append(ranks.greedy([[250, 255, 3]], 20))
     assert found[0] == found[1] and ranks.scheduler.speculator.tally.drafts
+
+
+@pytest.mark.full
+def test_dspark_in_real_processes_with_measured_costs_gives_the_plain_text():
+    bodies = [
+        {"max_tokens": 40, "temperature": 0},
+        {"max_tokens": 40, "temperature": 1, "seed": 3, "n": 2, "top_p": 0.9},
+        {"max_tokens": 30, "temperature": 0, "min_tokens": 20, "repetition_penalty": 1.2},
+    ]
+
+    def texts(**settings):
+        with running_engine(DSPARK_TINY / "target", dtype="float32", context=64, **settings) as url:
+            replies = [
+                httpx.post(f"{url}/v1/completions", json={"prompt": [5, 6] * 12} | body, timeout=60).json()
+                for body in bodies
+            ]
+        return [choice["text"] for reply in replies for choice in reply["choices"]]
+
+    assert texts(speculation="dspark", draft=DSPARK_TINY / "draft", pp=2) == texts()

@@ -1,31 +1,45 @@
 """The speculator on a simulated clock: what it gains, and what it loses, against plain decoding."""
 
+import asyncio
+import itertools
 import random
+from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 
 from tests.support.rig import Rig, sizes
 from worker.engine.scheduler.request import Request
+from worker.engine.speculation import rehearsal
 from worker.engine.speculation.costs import Outlook, StepCosts
 from worker.engine.speculation.lookup import Lookup
+from worker.engine.stepping.fixed_batch import size_of
 
 # As on a CPU: bound by memory up to four rows, and then by arithmetic.
 TARGET, DRAFT = StepCosts({1: 10, 4: 11, 16: 40}), StepCosts({1: 2, 2: 2.2, 16: 12})
 
 
-def seconds(method, skill=0, streams=1, prompt=4, count=150, known=None):
+def rig_for(method, skill=0, streams=1):
     rig = Rig(200, streams, 256, 256, method=method, skill=skill)
     if method:
-        rig.speculator.costs = known or StepCosts({rows: TARGET(rows) for rows in (1, 4, 16)})
+        rig.speculator.costs = StepCosts({rows: TARGET(rows) for rows in (1, 4, 16)})
         rig.speculator.draft_costs = StepCosts({rows: DRAFT(rows) for rows in (1, 2, 16)})
-    for stream in range(streams):
-        rig.add([stream] * prompt, count)
+    return rig
+
+
+def clocked(rig, prompts, count):
+    for prompt in prompts:
+        rig.add(prompt, count)
     total = 0
     while step := rig.advance():
         total += (took := (DRAFT if step.is_for_draft else TARGET)(sum(sizes(step))))
-        if method:
+        if rig.speculator:
             rig.speculator.time(step, took, was_alone=True)
     return total
+
+
+def seconds(method, skill=0, streams=1, prompt=4, count=150):
+    return clocked(rig_for(method, skill, streams), [[each] * prompt for each in range(streams)], count)
 
 
 @pytest.mark.parametrize("method", ["draft", "dspark"])
@@ -48,22 +62,31 @@ def test_a_draft_that_does_not_pay_costs_little(method, load):
     assert seconds(None, **load) / seconds(method, **load) > 0.95
 
 
-def test_a_draft_that_was_given_up_is_taken_up_again():
-    rig = Rig(method="dspark", skill=0)
-    rig.speculator.costs, rig.speculator.draft_costs = StepCosts({1: 10, 6: 12}), StepCosts({5: 3})
+@pytest.mark.parametrize(("method", "is_drawn"), [("draft", False), ("draft", True), ("dspark", True)])
+def test_a_draft_that_was_given_up_is_taken_up_again(method, is_drawn):
+    rig, plain, fresh = rig_for(method), seconds(None, prompt=130, count=80), itertools.count()
+    rig.check, rig.draws = lambda: None, is_drawn
 
-    def drafted_in(steps):
-        before = rig.speculator.tally.drafts
-        for _ in range(steps):
-            rig.speculator.time(rig.advance(), 10, was_alone=False)
-        return rig.speculator.tally.drafts - before
+    def gain(requests):
+        return requests * plain / sum(clocked(rig, [[next(fresh)] * 130], 80) for _ in range(requests))
 
-    rig.add([1], 1500)
-    drafted_in(60)
-    assert drafted_in(60) < 6
-    rig.skill = 1
-    drafted_in(250)
-    assert drafted_in(40) == 20
+    gain(12)
+    assert 0.97 < gain(12) < 1
+    rig.skill = 0.95
+    gain(20)
+    assert gain(4) > 1.2
+
+
+def test_a_gpu_is_timed_by_its_replays(monkeypatch):
+    rig, uses, clock = Rig(200, 16, 512, 512, method="dspark"), Counter(), [0.0]
+    monkeypatch.setattr(rehearsal, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
+
+    async def run(step):
+        uses[size := (step.is_for_draft, size_of(step.chunks))] += 1
+        clock[0] += 1 if uses[size] > 2 else 1000
+
+    asyncio.run(rehearsal.rehearse(rig.speculator, run, rig.scheduler.limits, is_on_gpus=True))
+    assert (rig.speculator.costs(64), rig.speculator.draft_costs(40)) == (1, 1)
 
 
 def test_costs_follow_the_machine_and_shrug_off_one_slow_step():

@@ -13,9 +13,10 @@ from worker.engine.scheduler.pages import PagePool
 from worker.engine.scheduler.request import Request
 from worker.engine.scheduler.scheduler import Limits, Scheduler
 from worker.engine.speculation.costs import StepCosts
-from worker.engine.speculation.drafters import SerialDrafter
+from worker.engine.speculation.drafters import BlockDrafter, SerialDrafter
 from worker.engine.speculation.lookup import Lookup
 from worker.engine.speculation.speculator import Speculator
+from worker.spec.draft import Dspark
 
 # Two Markov chains: a row is the distribution after that token.
 TARGET = torch.tensor([[0.5, 0.3, 0.2], [0.15, 0.25, 0.6], [0.4, 0.4, 0.2]])
@@ -41,9 +42,19 @@ class Forbidding:
         return Forbidding(self.last)
 
 
+def drafted(chunk, step_id):
+    """As with DSpark's heads, a block's later guesses and their confidences depend on the earlier ones."""
+    choose, token = sampler.chooser(chunk, step_id), chunk.tokens[-chunk.num_logits]
+    for row in range(chunk.num_logits):
+        yield (guess := choose(DRAFT[token].log(), row))
+        token = guess.id
+
+
 def texts(method, runs=RUNS, guide=lambda: None, **settings):
     cache, own = (CacheManager(PagePool(Track(), 99, 99)) for _ in range(2))
-    speculator = method and Speculator(cache, SerialDrafter(own, 3) if method == "draft" else Lookup(), 3, 99)
+    dspark = Dspark(block_size=3, target_layer_ids=[0], mask_token_id=0, markov_rank=1)
+    proposers = {"draft": SerialDrafter(own, 3), "dspark": BlockDrafter(cache, dspark), "ngram": Lookup()}
+    speculator = method and Speculator(cache, proposers[method], 3, 99)
     if speculator:
         speculator.costs, speculator.draft_costs = StepCosts({1: 1, 9: 2.5}), StepCosts({1: 0.01, 9: 0.02})
     scheduler = Scheduler(cache, Limits(3, 99, 99, 1), speculator)
@@ -51,12 +62,11 @@ def texts(method, runs=RUNS, guide=lambda: None, **settings):
     requests = [Request(PROMPT, LENGTH, sampling, guide=guide()) for sampling in samplings]
     scheduler.waiting.extend(requests)
     while step := scheduler.next_step():
-        before = [token for chunk in step.chunks for token in chunk.tokens[-chunk.num_logits :]]
         if step.is_for_draft:
-            pairs = zip(DRAFT[before].log(), step.chunks, strict=True)
-            guesses = [[sampler.guess(row, chunk.sampling, chunk.start, step.id)] for row, chunk in pairs]
+            guesses = [list(drafted(chunk, step.id)) for chunk in step.chunks]
             scheduler.complete(Sampled(step_id=step.id, guesses=guesses))
         else:
+            before = [token for chunk in step.chunks for token in chunk.tokens[-chunk.num_logits :]]
             scheduler.complete(Sampled(step_id=step.id, tokens=sampler.sample(TARGET[before].log(), step)))
     assert not speculator or runs / 10 < speculator.tally.accepted.total() < speculator.tally.drafted_tokens
     return [tuple(request.tokens[len(PROMPT) :]) for request in requests]
@@ -70,9 +80,14 @@ def chi_square(found, chain=TARGET):
     return sum((counts[text] - count) ** 2 / count for text, count in expected.items() if count)
 
 
-@pytest.mark.parametrize("method", ["draft", "ngram"])
+@pytest.mark.parametrize("method", ["draft", "dspark", "ngram"])
 def test_texts_follow_the_target(method):
     assert chi_square(texts(method)) < LIMIT
+
+
+def test_texts_follow_what_top_p_leaves_of_the_target():
+    chain = TARGET * (TARGET > 0.2)
+    assert chi_square(texts("dspark", top_p=0.75), chain / chain.sum(1, keepdim=True)) < LIMIT
 
 
 def test_texts_follow_the_target_under_a_grammar_that_the_draft_does_not_know():

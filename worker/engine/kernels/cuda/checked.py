@@ -1,6 +1,7 @@
 """Triton's kernels, each compared with the reference on the actual device before it is trusted."""
 
 from collections.abc import Callable, Sequence
+from copy import copy
 from functools import partial
 
 import torch
@@ -14,7 +15,7 @@ from worker.engine.kernels.cuda.gpu import Gpu
 from worker.engine.kernels.cuda.kernels import TritonKernels
 from worker.engine.kernels.cuda.samples import Samples
 from worker.engine.kernels.cuda.trials import Results, Trial
-from worker.engine.kernels.operands import Packed
+from worker.engine.kernels.operands import Packed, Routing
 from worker.engine.kernels.reference import Kernels
 from worker.engine.weights.matrix import Matrix
 
@@ -25,14 +26,15 @@ TRIALS: dict[str, Sequence[Trial]] = {
     "add_norm": [trials.add_norm],
     "norm_heads": [trials.norm_heads],
     "doubly_stochastic": [trials.doubly_stochastic],
-    "route": [trials.route],
+    "route": [trials.route, partial(trials.route, how=Routing(3, "sqrtsoftplus", True, 1.5))],
     "gate": [trials.gate],
     "turn_pairs": [trials.turn_pairs],
     "write": [trials.write],
     "rotate_and_cache": [trials.rotate_and_cache],
-    "attend": [trials.attend],
+    "attend": [trials.attend, partial(trials.attend, requests=trials.REQUESTS[:3], width=128)],
     "attend_partly": [
         partial(trials.attend_partly, window=40),
+        partial(trials.attend_partly, requests=trials.REQUESTS[:3], is_fp8=True),
         partial(trials.attend_partly, shape=(1, 1, 16, 576), is_fp8=True),
     ],
     "choose": [trials.choose],
@@ -65,10 +67,13 @@ class CheckedKernels(TritonKernels):
     def __init__(self, gpu: Gpu, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(gpu)
         self._candidate, self._samples = TritonKernels(gpu), partial(Samples, device, dtype)
+        # On it, the trials' small matrices get the wide tiles that a model's get on the real one.
+        (small_gpu := copy(gpu)).processors = 1
+        self._with_wide_tiles = TritonKernels(small_gpu)
         self._tolerance, self._tried = TOLERANCES[dtype], set[tuple[str, str]]()
         self.replaced: list[str] = []
         for method, own in TRIALS.items():
-            self._check(method, own)
+            self._check(method, own, [self._candidate])
 
     def pack(self, parts: Sequence[Matrix]) -> Packed:
         for part in parts:
@@ -81,12 +86,13 @@ class CheckedKernels(TritonKernels):
     def _check_once(self, method: str, trial: Callable[..., Results], format: str) -> None:
         if (method, format) not in self._tried and method not in self.replaced:
             self._tried.add((method, format))
-            self._check(method, [partial(trial, format=format)])
+            self._check(method, [partial(trial, format=format)], [self._candidate, self._with_wide_tiles])
 
-    def _check(self, method: str, own: Sequence[Trial]) -> None:
-        if not (fault := next(filter(None, map(self._fault, own)), None)):
+    def _check(self, method: str, own: Sequence[Trial], candidates: Sequence[Kernels]) -> None:
+        faults = (self._fault(trial, candidate) for trial in own for candidate in candidates)
+        if not (fault := next(filter(None, faults), None)):
             return
-        for kernels in (self, self._candidate):
+        for kernels in (self, self._candidate, self._with_wide_tiles):
             setattr(kernels, method, partial(getattr(Kernels, method), kernels))
         self.replaced.append(method)
         self.is_capturable &= method not in NEEDED_FOR_CAPTURE
@@ -95,10 +101,10 @@ class CheckedKernels(TritonKernels):
             report.NOTICE, f"{method} runs on plain torch, which is slower{loss}: its GPU kernel {fault}"
         )
 
-    def _fault(self, trial: Trial) -> str | None:
+    def _fault(self, trial: Trial, candidate: Kernels) -> str | None:
         expected = trial(Kernels(), self._samples())
         try:
-            found = trial(self._candidate, self._samples())
+            found = trial(candidate, self._samples())
             error = max(relative_error(*pair) for pair in zip(found, expected, strict=True))
         except Exception as failure:  # Triton, ptxas, the C compiler and the driver each raise their own.
             return f"failed with {_cause(failure)}"

@@ -10,7 +10,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from worker.engine.batch import Paging, Span
+from worker.engine.batch import MOST_CAPTURED_ROWS, Paging, Span
 from worker.engine.kernels.cuda import (
     activation,
     attention,
@@ -31,8 +31,6 @@ from worker.engine.kernels.operands import Activation, Experts, Gate, Packed, Ro
 from worker.engine.kernels.partial import Attended
 from worker.engine.kernels.reference import Kernels
 from worker.engine.weights.matrix import PLAIN, Matrix
-
-MOST_CAPTURED_ROWS = 16
 
 
 class TritonKernels(Kernels):

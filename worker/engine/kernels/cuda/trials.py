@@ -27,7 +27,7 @@ def linear(
     samples: Samples,
     format: str,
     rows: Sequence[int] = (3, 70),
-    outputs: Sequence[int] = (128, 48),
+    outputs: Sequence[int] = (256, 48),
     inputs: int = 512,
     margins: tuple[int, int] = (0, 0),
     fp8_block: tuple[int, int] = (128, 128),
