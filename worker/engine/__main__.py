@@ -14,14 +14,15 @@ from worker.processes import describe_exit
 from worker.sockets import new_secret
 
 # Threads spin through the gaps between a step's kernels, and sleep once the step has left for another stage.
-RANK_DEFAULTS = {"GOMP_SPINCOUNT": "5000", "KMP_BLOCKTIME": "1"}
+WITHIN_A_STEP = {"GOMP_SPINCOUNT": "5000", "KMP_BLOCKTIME": "1"}
+# With no other stage they spin until the next step, since waking a core can take a fifth of a millisecond.
+BETWEEN_STEPS = {"GOMP_SPINCOUNT": "100000", "KMP_BLOCKTIME": "3"}
 
 
 async def run_node(config: EngineConfig) -> int:
     os.environ.setdefault(SECRET_VARIABLE, new_secret())
-    board = Board.new(
-        config.local_ranks if config.shared_memory else range(0), config.steps_in_flight or config.pp
-    )
+    most_steps = (config.steps_in_flight or config.pp) + 1  # One more may be sent ahead.
+    board = Board.new(config.local_ranks if config.shared_memory else range(0), most_steps)
     ranks = {rank: await _start_rank(config, rank, board) for rank in config.local_ranks}
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
@@ -31,7 +32,7 @@ async def run_node(config: EngineConfig) -> int:
     if config.node == 0:
         from worker.engine.api.server import serve  # Slow to import, and the other nodes do without.
 
-        tasks.append(asyncio.create_task(serve(config)))
+        tasks.append(asyncio.create_task(serve(config, board)))
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         for task in done:
@@ -48,7 +49,8 @@ async def run_node(config: EngineConfig) -> int:
 
 async def _start_rank(config: EngineConfig, rank: int, board: Board) -> Process:
     command = [sys.executable, "-m", "worker.engine.rank", str(rank), *config.to_arguments()]
-    env = RANK_DEFAULTS | dict(os.environ) | {BOARD_VARIABLE: board.model_dump_json()}
+    spinning = WITHIN_A_STEP if config.pp > 1 else BETWEEN_STEPS
+    env = spinning | dict(os.environ) | {BOARD_VARIABLE: board.model_dump_json()}
     return await asyncio.create_subprocess_exec(*command, env=env, pass_fds=board.descriptors)
 
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from typing import TypeVar
 
 import zmq
@@ -10,6 +10,7 @@ import zmq.asyncio
 
 from worker.engine.config import EngineConfig, launch_secret
 from worker.engine.messages import Allocated, Joined, Loaded, Roster, Sampled, Step, Token, codec
+from worker.engine.parallel.board import Board, Chute
 from worker.engine.scheduler.request import Request
 from worker.engine.scheduler.scheduler import Scheduler
 from worker.engine.scheduler.warming import warm_up
@@ -23,12 +24,14 @@ M = TypeVar("M", bound=Message)
 
 
 class Ranks:
-    def __init__(self, config: EngineConfig) -> None:
-        self._config = config
+    def __init__(self, config: EngineConfig, board: Board) -> None:
+        self._config, self._board = config, board
         self._sockets = LaunchSockets(launch_secret())
         self._inbox = self._sockets.server(zmq.asyncio.Socket, zmq.PULL)
         self._inbox.bind(tcp(config.address, config.head_port))
         self._outboxes: list[zmq.Socket[bytes]] = []
+        self._first_stage: list[Chute | zmq.Socket[bytes]] = []
+        self._answers = board.chute_to_front(config.num_ranks - config.tp) or self._inbox
 
     async def gather(self, context: int) -> Scheduler:
         """Returns once every rank has loaded its weights and reserved its cache."""
@@ -36,6 +39,8 @@ class Ranks:
         for peer in joined:
             self._outboxes.append(self._sockets.client(zmq.Socket[bytes], zmq.PUSH))
             self._outboxes[-1].connect(tcp(peer.address, peer.inbox_port))
+        tp = self._config.tp
+        self._first_stage = [self._board.chute_to(rank, tp) or self._outboxes[rank] for rank in range(tp)]
         self._send(Roster(ranks=joined), self._outboxes)
         loaded = sorted(await self._from_each(Loaded), key=lambda peer: peer.rank)
         scheduler, allocate = new_scheduler(self._config, context, loaded)
@@ -47,26 +52,30 @@ class Ranks:
             await rehearse(scheduler.speculator, self._run, scheduler.limits, is_on_gpus)
         return scheduler
 
-    def send_to_first_stage(self, message: Message) -> None:
-        self._send(message, self._outboxes[: self._config.tp])
+    def send_to_first_stage(self, step: Step) -> None:
+        self._send(step, self._first_stage)
 
-    async def receive(self, kind: type[M]) -> M:
-        message = codec.decode(await self._inbox.recv())
-        assert isinstance(message, kind), f"expected {kind.__name__}, got {message!r}"
-        return message
+    async def answer(self) -> Sampled:
+        return _decoded(await self._answers.recv(), Sampled)
 
     async def _run(self, step: Step) -> Sampled:
         self.send_to_first_stage(step)
-        return await self.receive(Sampled)
+        return await self.answer()
 
     async def _from_each(self, kind: type[M]) -> list[M]:
-        return [await self.receive(kind) for _ in range(self._config.num_ranks)]
+        return [_decoded(await self._inbox.recv(), kind) for _ in range(self._config.num_ranks)]
 
     @staticmethod
-    def _send(message: Message, outboxes: list[zmq.Socket[bytes]]) -> None:
+    def _send(message: Message, outboxes: Sequence[Chute | zmq.Socket[bytes]]) -> None:
         data = codec.encode(message)
         for outbox in outboxes:
-            outbox.send(data)
+            outbox.send_multipart([data])
+
+
+def _decoded(data: bytes | bytearray, kind: type[M]) -> M:
+    message = codec.decode(bytes(data))
+    assert isinstance(message, kind), f"expected {kind.__name__}, got {message!r}"
+    return message
 
 
 class StoppedError(SparkError):
@@ -87,7 +96,7 @@ class Pipeline:
         """Once this ends, every open and later request fails."""
         try:
             while True:
-                result = await self._ranks.receive(Sampled)
+                result = await self._ranks.answer()
                 self._time(*self._sent.pop(result.step_id))
                 progress = self.scheduler.complete(result)
                 self._dispatch()

@@ -32,7 +32,7 @@ def run(config: EngineConfig, rank: int) -> None:
     mesh.tell_front(Allocated())
     answers = deque[Answer]()
     while True:
-        step, inputs = mesh.receive_step(resources.device)
+        step, inputs = mesh.receive_step(resources.device, may_spin=resources.has_own_cores)
         outputs = stage.run(step, inputs)
         if not stage.context.shard.is_last_stage:
             mesh.pass_on(step, outputs)
@@ -45,7 +45,7 @@ def _deliver(answers: deque[Answer], mesh: Mesh) -> None:
     """Spins as a wait for the GPU would, but gives way to a step that can be queued behind them."""
     while answers:
         if answers[0].is_ready():
-            mesh.tell_front(answers.popleft().read())
+            mesh.answer(answers.popleft().read())
         elif mesh.has_step:
             return
 

@@ -90,7 +90,7 @@ class Stage:
         logits = outputs["logits"]
         if not self._samples_in_place:
             sampled = Sampled(step_id=step.id, tokens=sample(logits, step))
-            self._chosen = upload([token.id for each in sampled.tokens for token in each], logits.device)
+            self._chosen: Tensor | list[int] = [token.id for each in sampled.tokens for token in each]
             return Answer(lambda: sampled)
         self._chosen = choose_all(logits, rows_of(step))
         chosen, has_arrived = download(self._chosen)
@@ -101,8 +101,9 @@ class Stage:
     def _following(self, rows: list[int]) -> Tensor:
         """Tokens of the last step, which only the first rank has."""
         indices = upload(rows, self.context.device.where)
-        own = torch.zeros_like(indices) if self.context.shard.index else self._chosen.index_select(0, indices)
-        return self.context.group.all_reduce(own)
+        if self.context.shard.index:
+            return self.context.group.all_reduce(torch.zeros_like(indices))
+        return self.context.group.all_reduce(torch.as_tensor(self._chosen).index_select(0, indices))
 
     def _guesses(self, step: Step, outputs: NamedTensors) -> list[list[Guess]]:
         counts, guesses = [chunk.num_logits for chunk in step.chunks], []

@@ -1,5 +1,6 @@
 """How ranks exchange tensors, and share cores."""
 
+import asyncio
 import os
 import random
 import socket
@@ -117,3 +118,24 @@ def test_threads_follow_the_allowed_physical_cores_and_the_quota(
         (tmp_path / name).write_text(f"{text}\n")
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(allowed), raising=False)
     assert usable_cores(tmp_path) == cores
+
+
+def test_the_front_has_chutes_to_the_ranks_of_its_own_node_only(board):
+    own = Board.new(range(2), steps_in_flight=2)
+
+    async def answers():
+        front, rank = own.chute_to_front(1), own.chute_to_front(1)
+        first = asyncio.create_task(front.recv())
+        await asyncio.sleep(0)
+        assert not (first.done() or front.poll(0))
+        for text in (b"one", b"the other"):
+            rank.send_multipart([text])
+        return [await first, await front.recv()]
+
+    try:
+        assert asyncio.run(answers()) == [b"one", b"the other"]
+        assert [bool(own.chute_to(rank, tp=4)) for rank in range(4)] == [True, True, False, False]
+        assert not (own.chute_to_front(2) or board.chute_to_front(7) or board.chute_to(4, tp=8))
+    finally:
+        for descriptor in own.descriptors:
+            os.close(descriptor)

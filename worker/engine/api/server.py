@@ -13,6 +13,7 @@ from worker.engine import report
 from worker.engine.api.routes import create_app
 from worker.engine.api.service import Service
 from worker.engine.config import API_KEY_VARIABLE, EngineConfig
+from worker.engine.parallel.board import Board
 from worker.engine.pipeline import Pipeline, Ranks
 from worker.engine.scheduler.request import Request
 from worker.engine.scheduler.scheduler import Totals
@@ -32,9 +33,9 @@ class _Server(uvicorn.Server):
         yield
 
 
-async def serve(config: EngineConfig) -> None:
+async def serve(config: EngineConfig, board: Board) -> None:
     """Runs until it is cancelled, and then fails the requests that are open."""
-    ranks, context = Ranks(config), read_shape(config.model).context(config.context)
+    ranks, context = Ranks(config, board), read_shape(config.model).context(config.context)
     service, scheduler = await asyncio.gather(asyncio.to_thread(Service, config), ranks.gather(context))
     pipeline = Pipeline(ranks, scheduler)
     running = asyncio.create_task(pipeline.run())

@@ -1,8 +1,9 @@
 """Memory that one node's ranks share, and bells for each. They have no name, so nothing else opens them.
 
-The node's process makes them, and its ranks inherit them.
+The node's process makes them, and its ranks inherit them. On the first node, that process is the front.
 """
 
+import asyncio
 import os
 import tempfile
 import time
@@ -84,6 +85,7 @@ class Board(BaseModel):
     # By rank. A stage's ranks all post in the regions of its first.
     for_parts: dict[int, Channel]
     for_steps: dict[int, Channel]
+    for_answers: Channel
 
     @classmethod
     def new(cls, ranks: range, steps_in_flight: int) -> "Board":
@@ -91,6 +93,7 @@ class Board(BaseModel):
         return cls(
             for_parts={rank: Channel.new(2) for rank in ranks},
             for_steps={rank: Channel.new(steps_in_flight) for rank in ranks},
+            for_answers=Channel.new(steps_in_flight),
         )
 
     @classmethod
@@ -99,16 +102,23 @@ class Board(BaseModel):
 
     @property
     def descriptors(self) -> list[int]:
-        channels = [*self.for_parts.values(), *self.for_steps.values()]
+        channels = [*self.for_parts.values(), *self.for_steps.values(), self.for_answers]
         ends = [end for each in channels for end in (each.bell.listening, each.bell.ringing)]
         return ends + [region.descriptor for each in channels for region in each.regions]
 
     def reaches(self, ranks: Sequence[int]) -> bool:
         return all(rank in self.for_steps for rank in ranks)
 
+    def chute_to(self, rank: int, tp: int) -> "Chute | None":
+        """From the stage before it, or from the front, which shares a node with rank 0."""
+        return Chute(self.for_steps[rank]) if self.reaches([max(0, rank - tp), rank]) else None
+
+    def chute_to_front(self, rank: int) -> "Chute | None":
+        return Chute(self.for_answers) if self.reaches([0, rank]) else None
+
 
 class Chute:
-    """Carries steps to a rank from the one before it, as a socket would."""
+    """Carries messages from one process to another, as a socket would."""
 
     def __init__(self, channel: Channel) -> None:
         self._bell, self._regions = channel.bell, cycle(channel.regions)
@@ -119,6 +129,19 @@ class Chute:
             region.write(offset, frame)
             offset += len(frame)
         self._bell.ring()
+
+    def poll(self, timeout_ms: int) -> bool:
+        (sleeper := poll()).register(self._bell.listening, POLLIN)
+        return bool(sleeper.poll(timeout_ms))
+
+    async def recv(self) -> bytearray:
+        loop, has_rung = asyncio.get_running_loop(), asyncio.Event()
+        loop.add_reader(self._bell.listening, has_rung.set)
+        try:
+            await has_rung.wait()
+        finally:
+            loop.remove_reader(self._bell.listening)
+        return self.recv_multipart()[0]
 
     def recv_multipart(self) -> list[bytearray]:
         self._bell.wait()

@@ -1,6 +1,8 @@
 """One rank's connections: to the front, to the next stage, and to the other ranks of its stage."""
 
+import os
 import socket
+import time
 from collections.abc import Sequence
 from typing import TypeVar
 
@@ -10,9 +12,9 @@ import zmq
 
 from worker.engine.batch import NamedTensors
 from worker.engine.config import EngineConfig, launch_secret
-from worker.engine.messages import Joined, Roster, Step, TensorHeader, codec
+from worker.engine.messages import Joined, Roster, Sampled, Step, TensorHeader, codec
 from worker.engine.parallel import line
-from worker.engine.parallel.board import Board, Chute
+from worker.engine.parallel.board import Board
 from worker.engine.parallel.frames import from_frame, to_frame
 from worker.engine.parallel.group import SPIN_S, BoardGroup, HostGroup, NcclGroup, TensorGroup
 from worker.folders import machine_key
@@ -44,17 +46,21 @@ class Mesh:
         self.tell_front(self.me)
         self.everyone = self.receive(Roster).ranks
         self.stage_ranks = self.everyone[stage * config.tp : (stage + 1) * config.tp]
-        self._config, self._board = config, Board.inherited()
-        self._steps = self._chute_to(rank) or self._inbox
+        self._board = Board.inherited()
+        self._steps = self._board.chute_to(rank, config.tp) or self._inbox
+        self._answers = self._board.chute_to_front(rank) or self._front
         self._next_stage = None
         if stage + 1 < config.pp:
             successor = self.everyone[rank + config.tp]
-            self._next_stage = self._chute_to(successor.rank) or self._push_to(
+            self._next_stage = self._board.chute_to(successor.rank, config.tp) or self._push_to(
                 successor.address, successor.inbox_port
             )
 
     def tell_front(self, message: Message) -> None:
         self._front.send(codec.encode(message))
+
+    def answer(self, sampled: Sampled) -> None:
+        self._answers.send_multipart([codec.encode(sampled)])
 
     def receive(self, kind: type[M]) -> M:
         message = codec.decode(self._inbox.recv())
@@ -63,11 +69,13 @@ class Mesh:
 
     @property
     def has_step(self) -> bool:
-        """Only the front sends a step before the last one is answered."""
-        return self._steps is self._inbox and bool(self._inbox.poll(0))
+        return bool(self._steps.poll(0))
 
-    def receive_step(self, device: torch.device) -> tuple[Step, NamedTensors]:
-        """Sleeps until there is one."""
+    def receive_step(self, device: torch.device, may_spin: bool) -> tuple[Step, NamedTensors]:
+        """Sleeps until there is one. While it spins first, it lets the front have its core."""
+        until = time.perf_counter() + SPIN_S * may_spin
+        while time.perf_counter() < until and not self.has_step:
+            os.sched_yield()
         frames: Sequence[bytes | bytearray] = self._steps.recv_multipart()
         step = codec.decode(bytes(frames[0]))
         assert isinstance(step, Step), f"expected a step, got {step!r}"
@@ -115,11 +123,6 @@ class Mesh:
         store.set(f"device of {self.rank}", f"{self.me.machine} {device}")
         devices = [store.get(f"device of {peer.rank}") for peer in self.stage_ranks]
         return len(set(devices)) == len(devices) and all(b"cuda" in name for name in devices)
-
-    def _chute_to(self, receiver: int) -> Chute | None:
-        if not self._board.reaches([receiver - self._config.tp, receiver]):
-            return None
-        return Chute(self._board.for_steps[receiver])
 
     def _push_to(self, address: str, port: int) -> zmq.Socket[bytes]:
         push = self._sockets.client(zmq.Socket[bytes], zmq.PUSH)
