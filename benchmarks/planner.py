@@ -14,12 +14,22 @@ from sparkconsole.plan.planner import make_plan
 from sparkconsole.plan.report import as_json
 from sparkconsole.plan.speed import Load, prefill_pace
 
-MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct")
+SMALL, DENSE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
+MIXTURE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+CASES = [
+    (SMALL, "parallel.pp=1"),
+    (SMALL, "parallel.pp=2"),
+    (DENSE, "parallel.pp=1"),
+    (DENSE, "parallel.pp=2"),
+    (DENSE, "quantization=int4"),
+    (MIXTURE, "parallel.pp=1"),
+    (MIXTURE, "quantization=int8"),
+]
 ROUNDS = 5
 
 
-async def errors(model: str, workers: int) -> list[bool]:
-    async with serving(model, f"parallel.pp={workers}") as cluster:
+async def errors(model: str, setting: str) -> list[bool]:
+    async with serving(model, setting, "context=4096") as cluster:
         forecast = make_plan(cluster.choice, Load(depth=DECODE_TOKENS // 2)).forecast
         runs = {
             "decode": partial(ours, cluster, 1, DECODE_TOKENS),
@@ -29,9 +39,7 @@ async def errors(model: str, workers: int) -> list[bool]:
     paces = {"decode": forecast.decode, "prefill": prefill_pace(forecast.setup, 0, PROMPT_TOKENS)}
     results = []
     for kind, pace in paces.items():
-        what = (
-            f"{model.split('-')[1]} pp{workers} {kind}, {pace.tokens_per_s:.1f} against {measured[kind]:.1f}"
-        )
+        what = f"{model.split('/')[1]}, {setting}, {kind}, {pace.tokens_per_s:.1f} against {measured[kind]:.1f}"
         results.append(
             check(f"{what}: error, %", 100 * abs(pace.tokens_per_s / measured[kind] - 1), at_most=25)
         )
@@ -48,9 +56,8 @@ async def main() -> bool:
     results = [
         check("a full search for Kimi K3, s", statistics.median(search_s() for _ in range(ROUNDS)), at_most=1)
     ]
-    for model in MODELS:
-        for workers in (1, 2):
-            results += await errors(model, workers)
+    for case in CASES:
+        results += await errors(*case)
     return all(results)
 
 

@@ -1,4 +1,4 @@
-"""Each proposer against plain decoding, on four kinds of load. Exits with 1 if a target is missed."""
+"""Each proposer against plain decoding, on five kinds of load. Exits with 1 if a target is missed."""
 
 import argparse
 import asyncio
@@ -79,6 +79,7 @@ async def crowd(client: Client) -> float:
 LOADS = {
     "editing": (partial(in_turn, questions=EDITS), 2),
     "chat": (partial(in_turn, questions=CHATS), 1.25),
+    "sampled": (partial(in_turn, questions=CHATS[:2], temperature=0.7), None),
     "random": (random_text, None),
     "crowd": (crowd, None),
 }

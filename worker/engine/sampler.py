@@ -100,8 +100,11 @@ def chooser(chunk: Chunk, step_id: int) -> Callable[[Tensor, int], Guess]:
 def guess(logits: Tensor, sampling: Sampling, position: int, step_id: int) -> Guess:
     """A draft's token. Its confidence is that of the likeliest, so it says nothing about which is drawn."""
     logits = _biased(logits.float(), [pair for pair in sampling.logit_bias if pair[0] < len(logits)])
-    confidence = float(logits.softmax(0).max().nan_to_num(0))
-    if sampling.temperature < LOWEST_TEMPERATURE or sampling.is_repeatable or not confidence:
+    is_greedy = sampling.temperature < LOWEST_TEMPERATURE
+    # A certain guess passes only as often as the model, at its temperature, draws that token.
+    heat = sampling.temperature if sampling.is_repeatable and not is_greedy else 1
+    confidence = float((logits / heat).softmax(0).max().nan_to_num(0))
+    if is_greedy or sampling.is_repeatable or not confidence:
         return Guess(id=_greediest(logits), confidence=confidence)
     logits, token_ids = logits.topk(min(DRAFT_CANDIDATES, len(logits)))
     odds = _distribution(logits, sampling)

@@ -83,7 +83,7 @@ class Scheduler:
         self._admit()
         streams = self._streams_due()
         most_guesses = self.limits.step_tokens // max(1, len(streams)) - 1
-        if self.speculator and (batch := self.speculator.consult(streams, most_guesses, len(self.running))):
+        if batch := self._consult(streams, most_guesses):
             self._drafting.update(request for request, _ in batch)
             return self._send(batch, is_for_draft=True)
         batch = [(request, self._stream_chunk(request, most_guesses)) for request in streams]
@@ -114,6 +114,13 @@ class Scheduler:
                 if request.finish_reason:
                     self._remove(request)
         return progress
+
+    def _consult(self, streams: list[Request], most_guesses: int) -> list[tuple[Request, Chunk]]:
+        if not self.speculator:
+            return []
+        unread = sum(request.num_unscheduled for request in self.running if not request.is_decoding)
+        prompt_rows = min(unread, self.limits.prompt_tokens_beside_streams)
+        return self.speculator.consult(streams, most_guesses, len(self.running), prompt_rows)
 
     def _step_ahead(self) -> Step | None:
         """Only while nothing but decoding is to be done. Its tokens are tried, and kept as they arrive."""

@@ -3,7 +3,8 @@
 A guess is admitted for good, before anything that depends on its token is looked at, so sampling is exact.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from operator import mul
@@ -11,13 +12,13 @@ from operator import mul
 from worker.engine.messages import Chunk, Guess, Step
 from worker.engine.scheduler.cache import CacheManager
 from worker.engine.scheduler.request import Request
-from worker.engine.speculation.acceptance import REQUEST_MEMORY, Calibration, Record
+from worker.engine.speculation.acceptance import REQUEST_MEMORY, Calibration, Record, manner_of
 from worker.engine.speculation.costs import Outlook, StepCosts
 from worker.engine.speculation.drafters import Drafter
 from worker.engine.speculation.lookup import Lookup
 
-# The chance of a guess before any has been seen, and when a draft that does not pay is on trial.
-FIRST_HOPE, BEST_HOPE = 0.7, 0.9
+# The chance of a guess when a draft that does not pay is on trial.
+BEST_HOPE = 0.9
 # Over about so many steps a request's hope is remembered.
 HOPE_MEMORY = 6
 # Such trials take at most this share of the time. So many steps' worth is saved up, or what one costs.
@@ -37,12 +38,13 @@ class Round:
     is_open: bool = True
     drafting_s: float = 0  # its share of the draft's steps so far
     peers: list["Round"] = field(default_factory=list)  # those of its step, with itself
+    prompt_rows: int = 0  # of its step. Each is progress, as a token is.
 
     def outlook(self, costs: StepCosts) -> Outlook:
         return Outlook(
             costs,
-            rows=sum(1 + len(each.admitted) for each in self.peers),
-            tokens=sum(1 + sum(each.chances) for each in self.peers),
+            rows=self.prompt_rows + sum(1 + len(each.admitted) for each in self.peers),
+            tokens=self.prompt_rows + sum(1 + sum(each.chances) for each in self.peers),
             drafting_s=sum(each.drafting_s for each in self.peers),
         )
 
@@ -53,6 +55,7 @@ class Round:
 
 @dataclass
 class Stream:
+    calibration: Calibration
     hope: float  # the usual chance of its recent guesses
     record: Record = field(default_factory=lambda: Record(REQUEST_MEMORY))
     round: Round | None = None
@@ -76,18 +79,17 @@ class Speculator:
         self.costs: StepCosts | None = None
         self.draft_costs: StepCosts | None = None
         self._step_tokens = step_tokens
-        self._calibration = Calibration()
+        self._calibrations = defaultdict[Hashable, Calibration](Calibration)
         self._streams: dict[Request, Stream] = {}
-        self._hope = FIRST_HOPE
         self._saved_s = self._saving_for_s = 0.0
 
-    def consult(self, requests: list[Request], most: int, spare_pages: int) -> list[tuple[Request, Chunk]]:
+    def consult(self, requests: list[Request], most: int, spare_pages: int, prompt_rows: int) -> list[tuple[Request, Chunk]]:
         """A step for the draft, or nothing once the requests' guesses are ready."""
         rounds = {request: self._round(request, most, spare_pages) for request in requests}
         asking = {request: each for request, each in rounds.items() if each.is_open}
         peers = list(rounds.values())
         for each in peers:
-            each.is_open, each.peers = False, peers
+            each.is_open, each.peers, each.prompt_rows = False, peers, prompt_rows
         if isinstance(self.proposer, Lookup):
             self.take({request: self.proposer.guess(request, each.room) for request, each in asking.items()})
             return []
@@ -98,9 +100,8 @@ class Speculator:
         offers, fewest = [], []
         for request, guesses in proposals.items():
             if guesses and (stream := self._streams.get(request)) and stream.round:
-                chances = [self._calibration.chance(guess, stream.record) for guess in guesses]
+                chances = [stream.calibration.chance(guess, stream.record) for guess in guesses]
                 stream.hope += (chances[0] - stream.hope) / HOPE_MEMORY
-                self._hope += (chances[0] - self._hope) / REQUEST_MEMORY**2
                 offers.append((stream.round, guesses, stream.round.extended_by(chances)))
                 # A drawn guess teaches nothing unless it is verified.
                 fewest.append(int(stream.is_on_trial and not stream.round.admitted))
@@ -127,9 +128,12 @@ class Speculator:
             self.proposer.keep(request, len(tokens) - 1)
         # The step's own token tells for free whether one more guess would have passed, if that was certain.
         unverified = [each.next_in_line] if each.next_in_line and not each.next_in_line.odds else []
+        if first := (each.admitted[0] if each.admitted else each.next_in_line):
+            is_settled = num_verified or not first.odds
+            stream.calibration.note_first(first.id == tokens[0] if is_settled else stream.hope)
         for position, (guess, token) in enumerate(zip(each.admitted + unverified, tokens, strict=False)):
             if position < num_verified or not guess.odds:
-                self._calibration.add(guess, stream.record, guess.id == token)
+                stream.calibration.add(guess, stream.record, guess.id == token)
             if position < num_verified and guess.id == token:
                 self.tally.accepted[position] += 1
         stream.is_on_trial &= not num_verified or len(tokens) > 1
@@ -153,7 +157,8 @@ class Speculator:
 
     def _round(self, request: Request, most: int, spare_pages: int) -> Round:
         if request not in self._streams:
-            self._streams[request] = Stream(self._hope)
+            calibration = self._calibrations[manner_of(request.sampling)]
+            self._streams[request] = Stream(calibration, calibration.hope)
         if not (stream := self._streams[request]).round:
             wanted = min(self.tokens, most, request.max_tokens - request.num_generated - 1)
             room = self.cache.room_ahead(request, wanted, spare_pages)

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.support.rig import Rig, sizes
+from worker.engine.messages import Sampling
 from worker.engine.scheduler.request import Request
 from worker.engine.speculation import rehearsal
 from worker.engine.speculation.costs import Outlook, StepCosts
@@ -54,9 +55,10 @@ def test_a_good_draft_gains(method):
         {},
         {"skill": 0.25},
         {"skill": 0.6, "streams": 16, "count": 30},
+        {"skill": 0.75, "streams": 16, "prompt": 90, "count": 12},
         {"skill": 0.9, "prompt": 500, "count": 12},
     ],
-    ids=["useless", "poor", "busy", "long prompt, short answer"],
+    ids=["useless", "poor", "busy", "arriving", "long prompt, short answer"],
 )
 def test_a_draft_that_does_not_pay_costs_little(method, load):
     assert seconds(None, **load) / seconds(method, **load) > 0.95
@@ -75,6 +77,17 @@ def test_a_draft_that_was_given_up_is_taken_up_again(method, is_drawn):
     rig.skill = 0.95
     gain(20)
     assert gain(4) > 1.2
+
+
+def test_hot_requests_and_greedy_ones_are_judged_apart():
+    rig, fresh, hot = rig_for("draft"), itertools.count(), Sampling(temperature=2, is_repeatable=True)
+    gains = []
+    for _ in range(4):
+        for skill, sampling in ((0.9, Sampling()), (0, hot)):
+            rig.skill = skill
+            rig.add([next(fresh)] * 40, 80, sampling=sampling)
+            gains.append(seconds(None, prompt=40, count=80) / clocked(rig, [], 0))
+    assert min(gains[2::2]) > 1.3 and min(gains[3::2]) > 0.95
 
 
 def test_a_gpu_is_timed_by_its_replays(monkeypatch):

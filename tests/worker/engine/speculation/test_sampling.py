@@ -56,7 +56,7 @@ def texts(method, runs=RUNS, guide=lambda: None, **settings):
     proposers = {"draft": SerialDrafter(own, 3), "dspark": BlockDrafter(cache, dspark), "ngram": Lookup()}
     speculator = method and Speculator(cache, proposers[method], 3, 99)
     if speculator:
-        speculator.costs, speculator.draft_costs = StepCosts({1: 1, 9: 2.5}), StepCosts({1: 0.01, 9: 0.02})
+        speculator.costs, speculator.draft_costs = StepCosts({1: 1, 25: 2.5}), StepCosts({1: 0.01, 9: 0.02})
     scheduler = Scheduler(cache, Limits(3, 99, 99, 1), speculator)
     samplings = (Sampling(temperature=1, seed=seed, **settings) for seed in range(runs))
     requests = [Request(PROMPT, LENGTH, sampling, guide=guide()) for sampling in samplings]
