@@ -43,6 +43,7 @@ class Engine:
     pool: Literal["all that is left", "context for each request", "context"] = "all that is left"
     splits_evenly: bool = True
     overlaps_stages: bool = True
+    narrow_speed_up_on_cpus: float = 1  # of its arithmetic, at 8 bits or fewer
     usual_hardware: str | None = None  # set if it needs a GPU: what it is planned on by default
     most_nodes: int | None = None
     takes_every_gpu: bool = False  # of its nodes, as stages in proportion to their memory
@@ -78,6 +79,7 @@ def engine_named(name: str) -> Engine:
             most_requests=16,
             pool="context for each request",
             formats=("int8", "int4"),
+            narrow_speed_up_on_cpus=1.35,
             pages_its_states=True,
             unpacks_latent_expansion=True,
         ),

@@ -217,6 +217,7 @@ class _Timer:
 
     def _on_the_cores(self, cost: Cost, part: Part, weights: float, bits: float, flops: float) -> None:
         unpack_s = weights / (self._cycles_per_s * self._efficiency.weights_per_cycle) if bits < 15 else 0
+        flops /= self._setup.engine.narrow_speed_up_on_cpus if bits < 9 else 1
         cost.overlap(
             part, weights * bits / 8 / self._host_bytes_per_s, "cores", max(unpack_s, flops / self._cpu_flops)
         )
