@@ -39,7 +39,9 @@ async def errors(model: str, setting: str) -> list[bool]:
     paces = {"decode": forecast.decode, "prefill": prefill_pace(forecast.setup, 0, PROMPT_TOKENS)}
     results = []
     for kind, pace in paces.items():
-        what = f"{model.split('/')[1]}, {setting}, {kind}, {pace.tokens_per_s:.1f} against {measured[kind]:.1f}"
+        what = (
+            f"{model.split('/')[1]}, {setting}, {kind}, {pace.tokens_per_s:.1f} against {measured[kind]:.1f}"
+        )
         results.append(
             check(f"{what}: error, %", 100 * abs(pace.tokens_per_s / measured[kind] - 1), at_most=25)
         )

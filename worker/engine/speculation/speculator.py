@@ -83,7 +83,9 @@ class Speculator:
         self._streams: dict[Request, Stream] = {}
         self._saved_s = self._saving_for_s = 0.0
 
-    def consult(self, requests: list[Request], most: int, spare_pages: int, prompt_rows: int) -> list[tuple[Request, Chunk]]:
+    def consult(
+        self, requests: list[Request], most: int, spare_pages: int, prompt_rows: int
+    ) -> list[tuple[Request, Chunk]]:
         """A step for the draft, or nothing once the requests' guesses are ready."""
         rounds = {request: self._round(request, most, spare_pages) for request in requests}
         asking = {request: each for request, each in rounds.items() if each.is_open}
