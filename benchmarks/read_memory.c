@@ -5,7 +5,6 @@
 #include <sys/mman.h>
 
 enum { BYTES = 1 << 30, AHEAD = 4096, PASSES = 4 };
-typedef long line __attribute__((vector_size(64)));
 
 volatile long sink;
 
@@ -17,14 +16,14 @@ static double seconds(const char *memory, long streams, int prefetches) {
         // An odd number of lines, so that the streams fall on different sets of the cache.
         long length = ((BYTES / omp_get_num_threads() / streams / 64 - 1) | 1) * 64;
         const char *own = memory + omp_get_thread_num() * streams * length;
-        line sum = {0};
+        long sum = 0;
         for (long at = 0; at < length; at += 64)
             for (long stream = 0; stream < streams; stream++) {
                 if (prefetches == 1) __builtin_prefetch(own + stream * length + at + AHEAD / 2);
                 if (prefetches == 2) __builtin_prefetch(own + stream * length + at + AHEAD, 0, 2);
-                sum += *(const line *)(own + stream * length + at);
+                sum += own[stream * length + at];  // Memory sends the whole line.
             }
-        sink = sum[0];
+        sink = sum;
     }
     return omp_get_wtime() - started;
 }
