@@ -79,7 +79,7 @@ def engine_named(name: str) -> Engine:
             most_requests=16,
             pool="context for each request",
             formats=("int8", "int4"),
-            narrow_speed_up_on_cpus=1.35,
+            narrow_speed_up_on_cpus=1.6,
             pages_its_states=True,
             unpacks_latent_expansion=True,
         ),

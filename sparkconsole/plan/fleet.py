@@ -159,7 +159,8 @@ def _cpu_of(probed: Hardware, catalogue: Catalogue) -> Cpu:
     sockets = cores / known.cores if known else 1
     paper_gb_s = known.paper_gb_s * sockets if known else min(cores, 12) * UNKNOWN_GB_S_PER_CORE
     read_gb_s = probed.memory_read_bytes_per_s and probed.memory_read_bytes_per_s / GIGA
-    by_flags = 128 if "avx512_bf16" in flags else 64 if "avx512f" in flags else 32
+    # The peaks are 128 and 64, but each doubling has measured only about 1.6 times as fast.
+    by_flags = 80 if "avx512_bf16" in flags else 48 if "avx512f" in flags else 32
     return Cpu(
         name=probed.cpu or probed.architecture,
         cores=cores,
