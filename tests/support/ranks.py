@@ -30,9 +30,8 @@ def context_of(path, dtype=torch.bfloat16, rank=0, group=None, options=None, qua
     shape = read_shape(path)
     settings = {"device": Device(CPU, fastest_kernels(CPU, dtype)), "dtype": dtype, **(options or {})}
     shard = shard_of(shape, Parallel(**split), rank)
-    return LayerContext(
-        shape, shard, open_checkpoint(path, shape, quantization), group or TensorGroup(), **settings
-    )
+    checkpoint = open_checkpoint(path, shape, quantization, settings["device"].kernels.encode)
+    return LayerContext(shape, shard, checkpoint, group or TensorGroup(), **settings)
 
 
 @torch.inference_mode()

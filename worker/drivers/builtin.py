@@ -29,9 +29,9 @@ FP8_NAMES = ("fp8", "fp8_e4m3")
 
 def _loading(match: re.Match[str]) -> Progress:
     fraction = int(match[1]) / 100
-    return (
-        Progress(phase="loading weights", fraction=fraction) if fraction < 1 else Progress(phase="warming up")
-    )
+    if fraction >= 1:
+        return Progress(phase="warming up")
+    return Progress(phase="loading the draft" if match[2] else "loading weights", fraction=fraction)
 
 
 def _missing_module(match: re.Match[str]) -> Cause:
@@ -55,7 +55,7 @@ class Builtin(Driver):
     memory_unit = 1
     rules = (
         Rule(r"ModuleNotFoundError: No module named '(\w+)", _missing_module),
-        Rule(rf"^{report.LOADING}: (\d{{1,3}})%", _loading),
+        Rule(rf"^{report.LOADING}: (\d{{1,3}})%( of the draft)?", _loading),
         Rule(f"^{report.SERVING}: ", lambda _: Listening()),
         Rule(f"^{report.NOTICE}: (.*)", lambda match: Notice(match[1])),
         Rule(f"^{report.ERROR}: (.*)", lambda match: Cause(match[1])),

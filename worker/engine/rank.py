@@ -58,16 +58,19 @@ def _layer_context(config: EngineConfig, mesh: Mesh, resources: Resources) -> La
     def device(where: torch.device) -> Device:
         return Device(where, Kernels() if config.kernels == "reference" else fastest_kernels(where, dtype))
 
+    own = device(where)
     return LayerContext(
         shape=shape,
         shard=shard_of(shape, config.parallel, mesh.rank),
-        checkpoint=open_checkpoint(config.model, shape, config.quantization),
+        checkpoint=open_checkpoint(config.model, shape, config.quantization, own.kernels.encode),
         group=mesh.form_group(where, may_spin=resources.has_own_cores),
-        device=device(where),
+        device=own,
         dtype=dtype,
         experts_device=device(torch.device("cpu")) if config.experts and where.type != "cpu" else None,
         has_fp8_cache=config.kv_dtype == "fp8",
-        on_progress=lambda fraction: report.say(report.LOADING, f"{fraction:.0%} of rank {mesh.rank}"),
+        on_progress=lambda done, what: report.say(
+            report.LOADING, f"{done:.0%} of {what} on rank {mesh.rank}"
+        ),
     )
 
 

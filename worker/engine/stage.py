@@ -128,6 +128,5 @@ class Stage:
         is_a_copy = not draft.dspark and draft.path == config.model
         quantization = config.draft_quantization or ("int4" if is_a_copy else "auto")
         shard = shard_of(draft.shape, draft.split(config.parallel), rank)
-        return self.context.for_draft(
-            draft.shape, shard, open_checkpoint(draft.path, draft.shape, quantization)
-        )
+        checkpoint = open_checkpoint(draft.path, draft.shape, quantization, self.context.kernels.encode)
+        return self.context.for_draft(draft.shape, shard, checkpoint)

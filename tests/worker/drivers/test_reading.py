@@ -89,6 +89,19 @@ def test_nor_do_absurd_figures_from_the_built_in_engine():
 
 
 @pytest.mark.parametrize(
+    ("line", "phase", "fraction"),
+    [
+        ("50% of the model", "loading weights", 0.5),
+        ("25% of the draft", "loading the draft", 0.25),
+        ("100% of the draft", "warming up", None),
+    ],
+)
+def test_the_built_in_engine_says_what_it_loads(line, phase, fraction):
+    progress = read_line(driver_named("builtin").rules, f"loading: {line} on rank 0")
+    assert (progress.phase, progress.fraction) == (phase, fraction)
+
+
+@pytest.mark.parametrize(
     "slot",
     [
         {"n_ctx": None},

@@ -161,6 +161,15 @@ def test_linear_and_embed(native, kind):
         assert_rounded(native.embed(ids, packed, torch.bfloat16), values[ids], error=1e-5)
 
 
+@pytest.mark.parametrize("count", [5, 1500])
+def test_encoding_to_4_bits(native, count):
+    blocks = noise(1, count, 32).float()
+    blocks[0, 0], blocks[0, 1, 1:], blocks[0, 2] = 0, 0, 1e-12
+    ours, theirs = (each.encode(blocks, "Q4_0") for each in (native, REFERENCE))
+    # Sums in another order can move a scale's last bit, or settle a tie between two roundings.
+    assert (ours != theirs).any(-1).sum() <= count // 100
+
+
 @pytest.mark.parametrize("token", [-1, 9, 2**40])
 def test_a_token_outside_the_embedding_is_refused(native, token):
     with pytest.raises(IndexError, match=f"token {token} is outside"):

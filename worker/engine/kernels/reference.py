@@ -29,6 +29,7 @@ from worker.engine.kernels.operands import (
 )
 from worker.engine.kernels.partial import Attended, softmax_with_weight
 from worker.engine.weights.matrix import PLAIN, Matrix
+from worker.engine.weights.quantising import ENCODERS
 
 # Packed weights are unpacked, and long contexts scored, only so much at a time.
 UNPACKED_WEIGHTS = 2**22
@@ -42,6 +43,10 @@ class Kernels:
     is_capturable = False
 
     # Matrices
+
+    def encode(self, blocks: Tensor, format: str) -> Tensor:
+        """Blocks of weights in float32, on the host, as the bytes of Q8_0 or Q4_0."""
+        return ENCODERS[format](blocks)
 
     def pack(self, parts: Sequence[Matrix]) -> Packed:
         """For `linear` and `embed`, or of stacks for `experts`. May keep the parts' memory."""

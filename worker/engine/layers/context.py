@@ -41,7 +41,8 @@ class LayerContext(Generic[Shape]):
     experts_device: Device | None = None  # if it is another
     has_fp8_cache: bool = False
     taps: tuple[int, ...] = ()  # the layers whose output a draft reads
-    on_progress: Callable[[float], None] = lambda fraction: None
+    on_progress: Callable[[float, str], None] = lambda fraction, name: None
+    name: str = "the model"
     caches: Caches = field(init=False)
 
     def __post_init__(self) -> None:
@@ -62,9 +63,7 @@ class LayerContext(Generic[Shape]):
     def for_draft(self, shape: ModelShape, shard: Shard, checkpoint: Checkpoint) -> "LayerContext[Any]":
         """On the same devices. A draft that reads the taps also shares the pages."""
         context: LayerContext[Any] = self
-        context = replace(
-            context, shape=shape, shard=shard, checkpoint=checkpoint, taps=(), on_progress=lambda _: None
-        )
+        context = replace(context, shape=shape, shard=shard, checkpoint=checkpoint, taps=(), name="the draft")
         if self.taps:
             object.__setattr__(context, "caches", self.caches)
         return context
@@ -89,4 +88,4 @@ class LayerContext(Generic[Shape]):
         for done, index in enumerate(self.shard.layers, start=1):
             return_freed_memory()
             yield index
-            self.on_progress(done / len(self.shard.layers))
+            self.on_progress(done / len(self.shard.layers), self.name)

@@ -4,14 +4,14 @@ from pathlib import Path
 
 from worker.engine.weights.checkpoint import Checkpoint
 from worker.engine.weights.gguf import GgufCheckpoint
-from worker.engine.weights.quantising import Quantising
+from worker.engine.weights.quantising import Encode, Quantising
 from worker.engine.weights.safetensors import safetensors_in
 from worker.engine.weights.shelf import Shelf
 from worker.errors import InputError
 from worker.spec.shapes import ModelShape
 
 
-def open_checkpoint(path: Path, shape: ModelShape, quantization: str = "auto") -> Checkpoint:
+def open_checkpoint(path: Path, shape: ModelShape, quantization: str, encode: Encode) -> Checkpoint:
     if path.is_file():
         stored: Checkpoint = GgufCheckpoint(path, shape.head_dim)
     else:
@@ -22,4 +22,4 @@ def open_checkpoint(path: Path, shape: ModelShape, quantization: str = "auto") -
         )
     if quantization == "auto":
         return stored
-    return Quantising(stored, quantization, Shelf({each.path for each in stored.tensors.values()}))
+    return Quantising(stored, quantization, Shelf({each.path for each in stored.tensors.values()}), encode)

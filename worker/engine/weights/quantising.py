@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import product
 
 import torch
@@ -49,14 +49,16 @@ def to_q4_0(blocks: Tensor) -> Tensor:
 
 
 ENCODERS = {"Q8_0": to_q8_0, "Q4_0": to_q4_0}
+Encode = Callable[[Tensor, str], Tensor]
 
 
 class Quantising(Checkpoint):
     """Blocks lie where they would in the whole matrix, so every split computes with the same values."""
 
-    def __init__(self, source: Checkpoint, quantization: str, shelf: Shelf) -> None:
+    def __init__(self, source: Checkpoint, quantization: str, shelf: Shelf, encode: Encode) -> None:
         super().__init__(source.path, source.tensors, source.fp8_block, source.read)
         self._source, self._format, self._shelf = source, FORMATS[quantization], shelf
+        self._encode_blocks = encode
 
     def ties(self, head: str, says_the_config: bool) -> bool:
         return self._source.ties(head, says_the_config)
@@ -99,7 +101,7 @@ class Quantising(Checkpoint):
                 part = part.expert(0) if stack else part
                 for piece in torch.arange(part.shape[0]).split(max(1, PIECE_WEIGHTS // len(columns))):
                     blocks = torch.unflatten(part.rows(piece).values(torch.float32), -1, (-1, BLOCK))
-                    own[start + piece] = ENCODERS[target](blocks)
+                    own[start + piece] = self._encode_blocks(blocks, target)
 
     def _target(self, name: str) -> str | None:
         target = "Q8_0" if AT_LEAST_8_BITS.search(name) else self._format

@@ -36,6 +36,7 @@ static int omp_get_thread_num(void) { return 0; }
 #include "inputs.h"
 #include "product.h"
 #include "feed.h"
+#include "encoding.h"
 #include "experts.h"
 #include "cache.h"
 #include "attention.h"

@@ -30,6 +30,7 @@ from worker.engine.kernels.operands import (
 from worker.engine.kernels.partial import Attended
 from worker.engine.kernels.reference import Kernels
 from worker.engine.weights.matrix import Matrix
+from worker.engine.weights.quantising import BLOCK_BYTES, PEAK_CODES
 
 # Past this many tokens, a matrix unit that torch drives repays unpacking the weights for it.
 MANY_ROWS = 96
@@ -59,6 +60,23 @@ class NativeKernels(Kernels):
         self._chains = weakref.WeakKeyDictionary[Chain, Array[structs.Block]]()
 
     # Matrices
+
+    def encode(self, blocks: Tensor, format: str) -> Tensor:
+        if format != "Q4_0":
+            return super().encode(blocks, format)
+        weights, peak_codes = blocks.contiguous(), torch.tensor(PEAK_CODES)
+        out = torch.empty(*blocks.shape[:-1], BLOCK_BYTES[format], dtype=torch.uint8)
+        scales = torch.empty(*blocks.shape[:-1], 1)
+        self._library.encode_q4_0(
+            address(out, torch.uint8),
+            address(scales, torch.float32),
+            address(weights, torch.float32),
+            scales.numel(),
+            address(peak_codes, torch.float32),
+            len(peak_codes),
+        )
+        out[..., :2] = scales.half().view(torch.uint8)
+        return out
 
     def pack(self, parts: Sequence[Matrix]) -> Packed:
         return self._packer.pack(parts)

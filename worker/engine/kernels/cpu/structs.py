@@ -82,6 +82,7 @@ def open_library(path: Path) -> ctypes.CDLL:
     infallible: dict[str, list[Any]] = {
         "panel_size": [count, count],
         "pack": [to(Part), count, at, count, at],
+        "encode_q4_0": [at, at, at, count, at, count],
         "prefer_node": [at, count, count],
         "free_workspace": [at],
         "embed": [at, at, count, to(Weights)],
