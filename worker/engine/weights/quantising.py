@@ -21,8 +21,8 @@ WIDER = {"Q8_0": ("plain",), "Q4_0": ("plain", "FP8", "Q8_0")}
 LEFT_ALONE = re.compile(r"(\.gate|\.router|\.router\.layer|_res_proj|\.(kv|k|v)_b_proj)$")
 # An error in the head reaches the logits undiluted.
 AT_LEAST_8_BITS = re.compile(r"(embed|embed_tokens|head)$")
-# The codes that a block's largest weight may get. Past the last, it is clipped for the others' sake.
-PEAK_CODES = (-7.0, -8.0, -8.6)
+# The codes that a block's largest weight may get. Clipping it lowers the error, but harms the model.
+PEAK_CODES = (-7.0, -7.5, -8.0)
 PIECE_WEIGHTS = 2**17
 READ_WEIGHTS = 2**22
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from worker.engine import report
 from worker.folders import cache_folder
 
-FORMAT = 1  # also of how the values are rounded
+FORMAT = 2  # also of how the values are rounded
 UNUSED_S = 30 * 86_400
 LEAST_FREE_BYTES = 5 * 2**30
 
