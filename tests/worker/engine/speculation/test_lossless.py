@@ -55,6 +55,9 @@ def test_greedy_tokens_and_their_logprobs_are_those_without_speculation(tmp_path
     if method == "dspark":
         layout = {"kimi_k3": "k3", "deepseek_v4": "v4"}.get(family, "deepspec")
         settings = Twin(tmp_path, layout, target, [0, 2]).save()
+    elif (family, method) == ("granitemoe", "draft"):
+        # Its own copy in int4 is never wrong here, which would leave the rollback untried.
+        settings["draft"] = save_tiny(tmp_path / "draft", "llama")
     with ranks_of(target, settings=settings | {"draft_tokens": 4}, **split_of(split)) as ranks:
         assert answers(ranks, preempts=True) == (tokens, pytest.approx(logprobs, abs=1e-3))
         tally = ranks.scheduler.speculator.tally
