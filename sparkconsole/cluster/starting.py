@@ -111,8 +111,8 @@ class Starter:
             with head.doing("waiting for a stall to pass, or to end the launch"):
                 await asyncio.sleep(0.5)
                 await self._nodes.refresh()
-        # Twice, since an agent that had died may come back during the first pass.
-        for _ in range(2):
+        # Each agent that had died may come back during a pass.
+        for _ in range(1 + len(self._nodes.all)):
             for launch in self._running():
                 if self._is_broken(launch) and (launch.name == self._choice.name or not launch.will_restart):
                     await stop_launch(self._nodes, launch.id)

@@ -1,14 +1,18 @@
+import fcntl
 import os
+import socket
 import subprocess
 import sys
+import threading
 import zipfile
 from pathlib import Path
 
 import pytest
 
 from sparkconsole.cluster.wheels import lacking_requirements
-from worker.bootstrap import code, environments, versions
+from worker.bootstrap import agents, code, environments, versions
 from worker.errors import SparkError
+from worker.folders import AgentFiles
 
 
 @pytest.fixture(autouse=True)
@@ -80,3 +84,15 @@ def test_what_only_the_nodes_platform_needs_is_found_through_extras(tmp_path):
     assert lacking_requirements(wheels[:1], spark) == {"kit[blas]"}
     assert lacking_requirements(wheels, spark) == {"blas==13.*"}
     assert lacking_requirements(wheels, spark | {"machine": "x86_64"}) == set()
+
+
+@pytest.mark.parametrize("is_coming", [True, False])
+def test_an_agent_on_its_way_up_or_out_is_located_once_it_gets_there(sandbox, is_coming):
+    files = AgentFiles(0)
+    with files.lock.open("w") as lock, socket.socket(socket.AF_UNIX) as listener:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        print(os.getpid(), file=lock, flush=True)
+        listener.bind(str(files.socket))
+        threading.Timer(0.2, listener.listen if is_coming else lock.close).start()
+        location = agents.locate(0)
+    assert (location["pid"], location["is_listening"]) == (os.getpid() if is_coming else None, is_coming)

@@ -18,6 +18,7 @@ from worker.errors import SparkError
 from worker.folders import AgentFiles, machine_key
 
 START_TIMEOUT_S = 60
+SETTLE_TIMEOUT_S = 5
 
 
 class Location(TypedDict):
@@ -32,7 +33,9 @@ class Location(TypedDict):
 
 
 def locate(slot: int) -> Location:
+    """Waits for an agent on its way up or out: it cannot be asked, and its stored status may be stale."""
     files = AgentFiles(slot)
+    _wait(lambda: not _running_pid(files) or _is_listening(files.socket), SETTLE_TIMEOUT_S)
     pid = _running_pid(files)
     return Location(
         identity=f"{machine_key()} {files.socket}",
